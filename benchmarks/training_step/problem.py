@@ -1,0 +1,84 @@
+"""The training step that every system runs, and the protocol its worker process speaks.
+
+This file is imported in each peer's environment, so it depends on NumPy alone.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+LEARNING_RATE, BETA1, BETA2, ADAM_EPSILON, NORM_EPSILON = 1e-3, 0.9, 0.999, 1e-8, 1e-6
+# The dimensions that each variant splits over its two devices.
+SPLIT_DIMS = {"single": (), "data": ("batch",), "model": ("heads", "ff", "vocab")}
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A pre-norm decoder-only Transformer: learned positions, RMS norm, ReLU, no biases."""
+
+    batch: int = 8
+    length: int = 256
+    embed: int = 256
+    heads: int = 8
+    ff: int = 1024
+    vocab: int = 8192
+    layers: int = 4
+
+    @property
+    def kv(self) -> int:
+        return self.embed // self.heads
+
+    @property
+    def flops(self) -> int:
+        layer = 4 * self.embed**2 + 2 * self.embed * self.ff + 2 * self.length * self.embed
+        return 6 * self.batch * self.length * (self.layers * layer + self.embed * self.vocab)
+
+    def weight_dims(self) -> dict[str, tuple[str, ...]]:
+        dims = {
+            "tokens/embedding": ("vocab", "embed"),
+            "positions/embedding": ("length", "embed"),
+            "final_norm/scale": ("embed",),
+            "logits/kernel": ("embed", "vocab"),
+        }
+        for layer in range(self.layers):
+            own = {
+                "attention_norm/scale": ("embed",),
+                **{f"attention/{name}/kernel": ("embed", "heads", "kv") for name in "qkv"},
+                "attention/o/kernel": ("heads", "kv", "embed"),
+                "mlp_norm/scale": ("embed",),
+                "mlp/in/kernel": ("embed", "ff"),
+                "mlp/out/kernel": ("ff", "embed"),
+            }
+            dims.update({f"layer_{layer}/{name}": value for name, value in own.items()})
+        return dims
+
+    def weights(self) -> dict[str, np.ndarray]:
+        random = np.random.default_rng(0)
+        weights = {}
+        for name, dims in self.weight_dims().items():
+            noise = random.normal(size=[getattr(self, dim) for dim in dims]) * self.embed**-0.5
+            weights[name] = (noise + name.endswith("scale")).astype(np.float32)
+        return weights
+
+    def batch_of_tokens(self) -> tuple[np.ndarray, np.ndarray]:
+        ids = np.random.default_rng(1).integers(self.vocab, size=(self.batch, self.length + 1))
+        return ids[:, :-1].astype(np.int32), ids[:, 1:].astype(np.int32)
+
+
+def serve(build: Callable[[Problem, str], Callable[[], float]]) -> None:
+    """Runs one step of `build(problem, variant)` for each line of standard input."""
+    # Libraries print to standard output too, so replies get a descriptor of their own.
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    step = build(Problem(**json.loads(sys.argv[1])), sys.argv[2])
+    for _ in sys.stdin:
+        start = time.perf_counter()
+        loss = step()
+        print(json.dumps([loss, time.perf_counter() - start]), file=replies, flush=True)

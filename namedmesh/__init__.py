@@ -1,0 +1,30 @@
+"""Models over named dimensions, lowered to any mesh of devices. The names are listed in `api`."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+# By default TensorFlow returns large CPU buffers to the system after every step and faults them
+# in again, which costs a fifth of a training step. Its pooling allocator keeps them. It reads
+# these when it first allocates, and would otherwise cap the pool at 64 GiB.
+os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
+os.environ.setdefault("TF_CPU_BFC_MEM_LIMIT_IN_MB", str(2**26))
+
+if TYPE_CHECKING:
+    from namedmesh.api import *  # noqa: F403
+else:
+    # TensorFlow takes seconds to import, and `namedmesh --help` does not need it.
+    def __getattr__(name: str) -> Any:
+        if not name.startswith("_") or name == "__all__":
+            api = importlib.import_module("namedmesh.api")
+            globals().update({each: getattr(api, each) for each in ("__all__", *api.__all__)})
+        if name not in globals():
+            raise AttributeError(f"module 'namedmesh' has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return list(__getattr__("__all__"))

@@ -1,0 +1,79 @@
+"""The public names, which `import namedmesh as nm` offers."""
+
+import namedmesh.layers as layers
+import namedmesh.models as models
+import namedmesh.optimizers as optimizers
+from namedmesh.core.arithmetic import (
+    abs,
+    add,
+    divide,
+    equal,
+    floordiv,
+    greater,
+    greater_equal,
+    less,
+    less_equal,
+    log,
+    logical_and,
+    logical_not,
+    logical_or,
+    logical_xor,
+    mod,
+    multiply,
+    negative,
+    not_equal,
+    pow,
+    sign,
+    subtract,
+)
+from namedmesh.core.autodiff import gradients
+from namedmesh.core.dimensions import Dimension, Shape, dims
+from namedmesh.core.errors import Error
+from namedmesh.core.graph import Graph
+from namedmesh.core.primitives import broadcast, cast, constant, reduce_sum, stop_gradient, where
+from namedmesh.core.scopes import scope
+from namedmesh.core.tensor import Tensor, placeholder, tensor
+from namedmesh.core.variables import variable_gradients
+from namedmesh.lowering.lowering import Lowering
+from namedmesh.ops import initializers
+from namedmesh.ops.control_flow import while_loop
+from namedmesh.ops.creation import ones, ones_like, range, zeros, zeros_like
+from namedmesh.ops.einsum import einsum
+from namedmesh.ops.elementwise import (
+    cos,
+    erf,
+    exp,
+    expm1,
+    floor,
+    gelu,
+    is_finite,
+    maximum,
+    minimum,
+    relu,
+    rsqrt,
+    sigmoid,
+    silu,
+    sin,
+    sqrt,
+    square,
+    tanh,
+)
+from namedmesh.ops.gather import gather, one_hot
+from namedmesh.ops.ordering import argmax, cumsum, top_k
+from namedmesh.ops.random import dropout, random_normal, random_uniform
+from namedmesh.ops.reductions import (
+    log_softmax,
+    reduce_all,
+    reduce_any,
+    reduce_logsumexp,
+    reduce_max,
+    reduce_mean,
+    reduce_min,
+    softmax,
+)
+from namedmesh.ops.reshape import rename_dimension, replace_dimensions, reshape, transpose
+from namedmesh.ops.slicing import concat, pad, set_at, shift, slice
+from namedmesh.ops.variables import VariableDType, assign, assign_add, get_variable
+from namedmesh.runtime.mesh import Mesh
+
+__all__ = [name for name in dir() if not name.startswith("_")]

@@ -1,0 +1,1 @@
+"""Dimensions, tensors, the named graph, variables and the reverse pass."""

@@ -1,0 +1,150 @@
+"""The ops behind Python's operators. All broadcast by name and take numbers too."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import tensorflow as tf
+
+from namedmesh.core.builder import Builder, Kernel
+from namedmesh.core.dimensions import union
+from namedmesh.core.dtypes import require
+from namedmesh.core.graph import apply
+from namedmesh.core.primitives import Elementwise, cast, elementwise, operands, passed_on, where
+from namedmesh.core.sharding import Sharded, Splits
+from namedmesh.core.tensor import Operand, Tensor
+
+
+@dataclass(frozen=True)
+class _Division(Elementwise):
+    """Under XLA an integer divided by zero is an arbitrary number, so it is checked."""
+
+    def compute(self, b: Builder, out: Tensor, splits: Splits, *xs: Sharded) -> Sharded:
+        if out.dtype.is_integer:
+            is_zero = b.map(tf.equal, xs[1], dtype=tf.bool, y=0)
+            b.check(is_zero, xs[1], "an integer was divided by {}.")
+        return super().compute(b, out, splits, *xs)
+
+
+def add(x: Operand, y: Operand) -> Tensor:
+    """x + y"""
+    return elementwise(tf.add, [x, y], passed_on, passed_on, kind="numeric", linear=True)
+
+
+def subtract(x: Operand, y: Operand) -> Tensor:
+    """x - y"""
+    rules = passed_on, lambda dy, *_: -dy
+    return elementwise(tf.subtract, [x, y], *rules, kind="numeric", linear=True)
+
+
+def negative(x: Operand) -> Tensor:
+    """-x"""
+    return elementwise(tf.negative, [x], lambda dy, *_: -dy, kind="numeric", linear=True)
+
+
+def multiply(x: Operand, y: Operand) -> Tensor:
+    """x * y"""
+    rules = (lambda dy, _, x, y: dy * y), (lambda dy, _, x, y: dy * x)
+    return elementwise(tf.multiply, [x, y], *rules, kind="numeric")
+
+
+def divide(x: Operand, y: Operand) -> Tensor:
+    """x / y. Integers give float32."""
+    xs = [cast(each, tf.float32) if each.dtype.is_integer else each for each in operands(x, y)]
+    return elementwise(tf.divide, xs, lambda dy, _, x, y: dy / y, lambda dy, z, x, y: -dy * z / y)
+
+
+def floordiv(x: Operand, y: Operand) -> Tensor:
+    """x // y"""
+    return _divide_whole(_Division(tf.math.floordiv, ()), x, y)
+
+
+def mod(x: Operand, y: Operand) -> Tensor:
+    """x % y, with the sign of y."""
+    rules = passed_on, lambda dy, _, x, y: -dy * (x // y)
+    return _divide_whole(_Division(tf.math.floormod, rules), x, y)
+
+
+def _divide_whole(op: _Division, x: Operand, y: Operand) -> Tensor:
+    x, y = operands(x, y)
+    require("real", x)
+    return apply(op, [x, y], union([x.shape, y.shape]), x.dtype)
+
+
+def pow(x: Operand, y: Operand) -> Tensor:
+    """x ** y. An integer tensor takes only a Python integer from 0 up as its exponent."""
+    rules = (
+        lambda dy, _, x, y: dy * y * x ** where(y == 0, 1, y - 1),
+        lambda dy, z, x, y: dy * z * log(where(x > 0, x, 1)),
+    )
+    exact = isinstance(y, int) and y >= 0
+    return elementwise(tf.pow, [x, y], *rules, kind="numeric" if exact else "floating-point")
+
+
+def log(x: Operand) -> Tensor:
+    """The natural logarithm."""
+    return elementwise(tf.math.log, [x], lambda dy, _, x: dy / x)
+
+
+def sign(x: Operand) -> Tensor:
+    """-1, 0 or 1."""
+    return elementwise(tf.sign, [x], kind="real")
+
+
+def abs(x: Operand) -> Tensor:
+    """|x|"""
+    return elementwise(tf.abs, [x], lambda dy, _, x: dy * sign(x), kind="real")
+
+
+def _predicate(kernel: Kernel, kind: str, *xs: Operand) -> Tensor:
+    return elementwise(kernel, xs, kind=kind, dtype=tf.bool)
+
+
+def equal(x: Operand, y: Operand) -> Tensor:
+    """x == y"""
+    return _predicate(tf.equal, "any", x, y)
+
+
+def not_equal(x: Operand, y: Operand) -> Tensor:
+    """x != y"""
+    return _predicate(tf.not_equal, "any", x, y)
+
+
+def less(x: Operand, y: Operand) -> Tensor:
+    """x < y"""
+    return _predicate(tf.less, "real", x, y)
+
+
+def less_equal(x: Operand, y: Operand) -> Tensor:
+    """x <= y"""
+    return _predicate(tf.less_equal, "real", x, y)
+
+
+def greater(x: Operand, y: Operand) -> Tensor:
+    """x > y"""
+    return _predicate(tf.greater, "real", x, y)
+
+
+def greater_equal(x: Operand, y: Operand) -> Tensor:
+    """x >= y"""
+    return _predicate(tf.greater_equal, "real", x, y)
+
+
+def logical_and(x: Operand, y: Operand) -> Tensor:
+    """x & y"""
+    return _predicate(tf.logical_and, "boolean", x, y)
+
+
+def logical_or(x: Operand, y: Operand) -> Tensor:
+    """x | y"""
+    return _predicate(tf.logical_or, "boolean", x, y)
+
+
+def logical_xor(x: Operand, y: Operand) -> Tensor:
+    """x ^ y"""
+    return _predicate(tf.not_equal, "boolean", x, y)
+
+
+def logical_not(x: Operand) -> Tensor:
+    """~x"""
+    return _predicate(tf.logical_not, "boolean", x)

@@ -1,0 +1,185 @@
+"""Named dimensions and shapes."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias, overload
+
+from namedmesh.core.errors import Error, suggestion
+
+# Indices along a dimension are int32.
+MAX_SIZE = 2**31 - 1
+
+
+def is_integer(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+@dataclass(frozen=True, init=False)
+class Dimension:
+    """A name and a size. `ancestors` name the dimensions it derives from, nearest first."""
+
+    name: str
+    size: int
+    ancestors: tuple[str, ...] = field(compare=False)
+
+    def __init__(self, name: str, size: int, ancestors: tuple[str, ...] = ()) -> None:
+        if not isinstance(name, str) or not name.isidentifier():
+            raise Error(f'a dimension\'s name must be an identifier such as "batch", not {name!r}.')
+        if not is_integer(size) or not 1 <= size <= MAX_SIZE:
+            raise Error(f'the size of "{name}" must be an integer from 1 to 2^31-1, not {size!r}.')
+        object.__setattr__(self, "name", name)
+        object.__setattr__(self, "size", int(size))
+        object.__setattr__(self, "ancestors", ancestors)
+
+    def derive(self, name: str, size: int | None = None) -> Dimension:
+        """A new dimension that follows this one's layout rule, just after it in precedence."""
+        if name == self.name:
+            raise Error(f'a dimension derived from "{name}" needs another name.')
+        return Dimension(name, self.size if size is None else size, (self.name, *self.ancestors))
+
+    def resized(self, size: int) -> Dimension:
+        return Dimension(self.name, size, self.ancestors)
+
+    def __repr__(self) -> str:
+        return f"{self.name}={self.size}"
+
+
+DimLike: TypeAlias = Dimension | str
+DimsLike: TypeAlias = DimLike | Iterable[DimLike]
+
+
+def dims(**sizes: int) -> tuple[Dimension, ...]:
+    """`batch, embed = dims(batch=8, embed=256)`."""
+    return tuple(Dimension(name, size) for name, size in sizes.items())
+
+
+def listed(given: DimsLike) -> list[DimLike]:
+    """One dimension, several, or a space-separated string of names, as a list."""
+    if isinstance(given, str):
+        return list(given.replace(",", " ").split())
+    items = list(given) if isinstance(given, Iterable) else [given]
+    for item in items:
+        if not isinstance(item, Dimension | str):
+            raise Error(f"expected a Dimension or its name, not {item!r}. Axes have no numbers.")
+    return items
+
+
+def name_of(dim: DimLike) -> str:
+    return dim if isinstance(dim, str) else dim.name
+
+
+class Shape(Sequence[Dimension]):
+    """Dimensions in logical order, each name once. Indexed by position or by name."""
+
+    __slots__ = ("_by_name", "dims", "names", "sizes")
+
+    def __init__(self, dims: DimsLike = ()) -> None:
+        self._by_name: dict[str, Dimension] = {}
+        given = listed(dims)
+        for dim in given:
+            if isinstance(dim, str):
+                raise Error(f'"{dim}" is new here and needs a size: pass Dimension("{dim}", size).')
+            if dim.name in self._by_name:
+                raise Error(f'"{dim.name}" would occur twice in {given}. Rename one of them.')
+            self._by_name[dim.name] = dim
+        self.dims = tuple(self._by_name.values())
+        self.names = tuple(self._by_name)
+        self.sizes = tuple(dim.size for dim in self.dims)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.sizes)
+
+    @overload
+    def __getitem__(self, key: int | DimLike) -> Dimension: ...
+    @overload
+    def __getitem__(self, key: slice) -> Shape: ...
+    def __getitem__(self, key: int | slice | DimLike) -> Dimension | Shape:
+        if isinstance(key, slice):
+            return Shape(self.dims[key])
+        if isinstance(key, int):
+            return self.dims[key]
+        if not isinstance(key, Dimension | str):
+            raise Error(f"expected one Dimension or its name, not {key!r}.")
+        name = name_of(key)
+        found = self._by_name.get(name)
+        if found is None:
+            raise Error(f'there is no "{name}" in {self}.{suggestion(name, self.names)}')
+        if isinstance(key, Dimension) and key != found:
+            raise Error(f'"{name}" is {found.size} in {self}, but was given as {key.size}.')
+        return found
+
+    def select(self, dims: DimsLike) -> Shape:
+        """These of its own dimensions, in the order given."""
+        return Shape([self[dim] for dim in listed(dims)])
+
+    def resolve(self, dims: DimsLike) -> Shape:
+        """A new shape, in which a bare name stands for the dimension of that name here."""
+        return Shape([self[dim] if isinstance(dim, str) else dim for dim in listed(dims)])
+
+    def replace(self, old: DimLike, new: Iterable[Dimension]) -> Shape:
+        at = self.dims.index(self[old])
+        return Shape([*self.dims[:at], *new, *self.dims[at + 1 :]])
+
+    def fresh(self, name: str) -> str:
+        """A name for a helper dimension that collides with none here."""
+        while name in self._by_name:
+            name += "_"
+        return name
+
+    def same_dims(self, other: Shape) -> bool:
+        return self._by_name == other._by_name
+
+    def __contains__(self, dim: object) -> bool:
+        return (
+            self._by_name.get(dim.name) == dim if isinstance(dim, Dimension) else dim in self.names
+        )
+
+    def __add__(self, other: DimsLike) -> Shape:
+        return Shape([*self.dims, *listed(other)])
+
+    def __radd__(self, other: DimsLike) -> Shape:
+        return Shape(other) + self
+
+    def __sub__(self, other: DimsLike) -> Shape:
+        dropped = {name_of(dim) for dim in listed(other)}
+        return Shape([dim for dim in self.dims if dim.name not in dropped])
+
+    def __and__(self, other: Shape) -> Shape:
+        return Shape([dim for dim in self.dims if dim.name in other.names])
+
+    def __iter__(self) -> Iterator[Dimension]:
+        return iter(self.dims)
+
+    def __len__(self) -> int:
+        return len(self.dims)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Shape | list | tuple) and self.dims == tuple(other)
+
+    def __hash__(self) -> int:
+        return hash(self.dims)
+
+    def __repr__(self) -> str:
+        return repr(list(self.dims))
+
+
+def union(shapes: Sequence[Shape]) -> Shape:
+    """The broadcast shape: the first that holds every dimension, else first-appearance order."""
+    first: dict[str, tuple[Dimension, Shape]] = {}
+    for shape in shapes:
+        for dim in shape:
+            known, known_shape = first.setdefault(dim.name, (dim, shape))
+            if known.size != dim.size:
+                raise Error(
+                    f'"{dim.name}" is {known.size} in {known_shape} but {dim.size} in {shape}. '
+                    "Rename one of them, or slice."
+                )
+    for shape in shapes:
+        if len(shape) == len(first):
+            return shape
+    return Shape([dim for dim, _ in first.values()])

@@ -1,0 +1,154 @@
+"""The named graph: what a traced function computes, with no mention of a mesh."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from namedmesh.core.dimensions import Shape
+from namedmesh.core.dtypes import DType
+from namedmesh.core.eager import EagerBuilder
+from namedmesh.core.errors import Error, Location, user_location
+from namedmesh.core.op import Op
+from namedmesh.core.sharding import Sharded
+from namedmesh.core.tensor import Tensor, Whole
+
+if TYPE_CHECKING:
+    from namedmesh.core.variables import Variable
+
+_serials = itertools.count()
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """One use of an op. `sweep` counts the forward and reverse passes before it."""
+
+    op: Op
+    inputs: tuple[Tensor, ...]
+    location: Location
+    sweep: int
+    outputs: tuple[Tensor, ...] = ()
+    serial: int = field(default_factory=_serials.__next__)
+
+
+class Graph:
+    """Nodes from `parameters` to `results`. A loop body also reads its parent's tensors.
+
+    An eager graph runs each node at once and keeps no list of them.
+    """
+
+    def __init__(self, parent: Graph | None = None, *, eager: bool = False) -> None:
+        self.parent = parent
+        self.root: Graph = parent.root if parent else self
+        self.eager = eager
+        self.nodes: list[Node] = []
+        self.parameters: list[Tensor] = []
+        self.results: list[Tensor] = []
+        # The counters of the loops around this graph, outermost first.
+        self.iterations: tuple[Tensor, ...] = parent.iterations if parent else ()
+        # By variable name: the value on entry, the value now, and which were assigned.
+        self.entry_values: dict[str, Tensor] = {}
+        self.values: dict[str, Tensor] = {}
+        self.assigned: dict[str, None] = {}
+        # The rest is used on the root alone.
+        self.variables: dict[str, Variable] = {}
+        self.random_keys: dict[str, Tensor] = {}
+        self.seed = 0  # For initializers that draw outside the graph.
+        self.draws = {"call": 0, "seed": 0}
+        self.sweep = 0
+        self.differentiating: Location | None = None
+
+    def placeholder(self, shape: Shape, dtype: DType) -> Tensor:
+        return Tensor(shape, dtype, graph=self)
+
+    def parameter(self, shape: Shape, dtype: DType) -> Tensor:
+        self.parameters.append(self.placeholder(shape, dtype))
+        return self.parameters[-1]
+
+    def require_visible(self, x: Tensor) -> None:
+        graph: Graph | None = self
+        while x.graph is not None and graph is not x.graph:
+            if graph is None:
+                raise x.no_value_error()
+            graph = graph.parent
+
+    def live_nodes(self, results: Iterable[Tensor]) -> list[Node]:
+        """The nodes that `results` need, in order."""
+        needed, live = set(results), []
+        for node in reversed(self.nodes):
+            if not needed.isdisjoint(node.outputs):
+                needed.update(node.inputs)
+                live.append(node)
+        return live[::-1]
+
+    def free_tensors(self, results: Sequence[Tensor]) -> list[Tensor]:
+        """The tensors from outside this graph that `results` need."""
+        used = [x for node in self.live_nodes(results) for x in node.inputs]
+        return list(dict.fromkeys(x for x in (*used, *results) if x.graph is not self))
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[Graph]:
+        token = _current.set(self)
+        try:
+            yield self
+        finally:
+            _current.reset(token)
+
+    def __str__(self) -> str:
+        return "\n".join(
+            f"{node.location}: {type(node.op).__name__} "
+            f"{' '.join(str(x.shape) for x in node.inputs)} -> "
+            f"{' '.join(str(y.shape) for y in node.outputs)}"
+            for node in self.nodes
+        )
+
+
+EAGER = Graph(eager=True)
+_current: ContextVar[Graph] = ContextVar("namedmesh_graph", default=EAGER)
+_eager_builder = EagerBuilder()
+
+
+def current_graph() -> Graph:
+    return _current.get()
+
+
+def apply_many(
+    op: Op, inputs: Sequence[Tensor], outputs: Sequence[tuple[Shape, DType]]
+) -> tuple[Tensor, ...]:
+    """Adds a node to the graph being traced or, outside `compile`, runs it."""
+    graph = current_graph()
+    for x in inputs:
+        graph.require_visible(x)
+    location = graph.root.differentiating or user_location()
+    node = Node(op, tuple(inputs), location, graph.root.sweep)
+    owner = None if graph.eager else graph
+    node.outputs = tuple(Tensor(shape, dtype, graph=owner, node=node) for shape, dtype in outputs)
+    if graph.eager:
+        _run(node)
+    else:
+        graph.nodes.append(node)
+    return node.outputs
+
+
+def apply(op: Op, inputs: Sequence[Tensor], shape: Shape, dtype: DType) -> Tensor:
+    return apply_many(op, inputs, [(shape, dtype)])[0]
+
+
+def _run(node: Node) -> None:
+    slices = [Sharded(x.to_tf(), x.shape, x.dtype, {}) for x in node.inputs]
+    results = node.op.lower(_eager_builder, node, slices)
+    for y, result in zip(node.outputs, results, strict=True):
+        y.data = Whole(_eager_builder.transposed(result, y.shape).value)
+
+
+def require_tensor(x: object, role: str = "an operand") -> Tensor:
+    if not isinstance(x, Tensor):
+        raise Error(
+            f"{role} must be a namedmesh tensor, not {type(x).__name__}. "
+            'Name its dimensions with nm.tensor(array, "batch ...").'
+        )
+    return x

@@ -1,0 +1,47 @@
+"""What an op declares."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from namedmesh.core.builder import Builder
+from namedmesh.core.errors import Error
+from namedmesh.core.sharding import Sharded, Splits
+
+if TYPE_CHECKING:
+    from namedmesh.core.graph import Node
+    from namedmesh.core.tensor import Tensor
+
+
+class Op:
+    """An op's settings, apart from its operands. Most define `compute` and `gradient` alone."""
+
+    # Linear in all its inputs together, so a pending sum may pass through it.
+    linear = False
+    # Names of dimensions that the kernel must see whole.
+    whole: tuple[str, ...] = ()
+
+    def lower(self, b: Builder, node: Node, inputs: Sequence[Sharded]) -> Sequence[Sharded]:
+        """Gives all operands the splits that the layout chooses for the op, then computes."""
+        dims = (dim for x in (*node.inputs, *node.outputs) for dim in x.shape)
+        splits = b.choose_splits(dim for dim in dims if dim.name not in self.whole)
+        return [self.compute(b, node.outputs[0], splits, *(b.reshard(x, splits) for x in inputs))]
+
+    def compute(self, b: Builder, out: Tensor, splits: Splits, *xs: Sharded) -> Sharded:
+        """This processor's part of `out`, in any physical order, partial if need be."""
+        raise NotImplementedError
+
+    def differentiates(self, index: int) -> bool:
+        """Whether a gradient flows to this input."""
+        return True
+
+    def gradients(
+        self, node: Node, dys: Sequence[Tensor | None], wanted: Sequence[bool]
+    ) -> Sequence[Tensor | None]:
+        """A gradient for each wanted input. The reverse pass fits it to the input's shape."""
+        assert dys[0] is not None
+        return [self.gradient(node, i, dys[0]) if want else None for i, want in enumerate(wanted)]
+
+    def gradient(self, node: Node, index: int, dy: Tensor) -> Tensor:
+        raise Error("this op has no gradient. Cut it off with stop_gradient.", node.location)

@@ -1,0 +1,238 @@
+"""The few ops that operators and the reverse pass are made of."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import numpy as np
+import tensorflow as tf
+
+from namedmesh.core import dtypes
+from namedmesh.core.builder import Builder, Kernel
+from namedmesh.core.dimensions import DimsLike, Shape, union
+from namedmesh.core.dtypes import DType, DTypeLike
+from namedmesh.core.errors import Error
+from namedmesh.core.graph import Node, apply, require_tensor
+from namedmesh.core.op import Op
+from namedmesh.core.reducers import SUM
+from namedmesh.core.sharding import Reducer, Sharded, Splits
+from namedmesh.core.tensor import Operand, Tensor
+
+# One input's gradient, from (dy, y, *inputs). None stands for "no gradient flows".
+Rule: TypeAlias = Callable[..., Tensor] | None
+
+
+class RuledOp(Op):
+    """An op whose gradients are given as one rule for each input."""
+
+    rules: tuple[Rule, ...]
+
+    def differentiates(self, index: int) -> bool:
+        return index < len(self.rules) and self.rules[index] is not None
+
+    def gradient(self, node: Node, index: int, dy: Tensor) -> Tensor:
+        rule = self.rules[index]
+        assert rule is not None
+        return rule(dy, node.outputs[0], *node.inputs)
+
+
+@dataclass(frozen=True)
+class Constant(Op):
+    value: Any
+
+    def compute(self, b: Builder, out: Tensor, splits: Splits, *xs: Sharded) -> Sharded:
+        return b.broadcast(b.constant(self.value, out.dtype), out.shape, splits)
+
+
+@dataclass(frozen=True)
+class Elementwise(RuledOp):
+    kernel: Kernel
+    rules: tuple[Rule, ...]
+    linear: bool = False
+
+    def compute(self, b: Builder, out: Tensor, splits: Splits, *xs: Sharded) -> Sharded:
+        return b.map(self.kernel, *xs, dtype=out.dtype)
+
+
+@dataclass(frozen=True)
+class Identity(RuledOp):
+    """Its first input, with the gradients that `rules` give."""
+
+    rules: tuple[Rule, ...]
+
+    def lower(self, b: Builder, node: Node, inputs: Sequence[Sharded]) -> Sequence[Sharded]:
+        return inputs[:1]
+
+
+class Cast(Op):
+    def compute(self, b: Builder, out: Tensor, splits: Splits, *xs: Sharded) -> Sharded:
+        return b.map(_cast, xs[0], dtype=out.dtype, to=out.dtype)
+
+    def gradient(self, node: Node, index: int, dy: Tensor) -> Tensor:
+        return cast(dy, node.inputs[0].dtype)
+
+
+class Broadcast(Op):
+    linear = True
+
+    def compute(self, b: Builder, out: Tensor, splits: Splits, *xs: Sharded) -> Sharded:
+        return b.broadcast(xs[0], out.shape, splits)
+
+    def gradient(self, node: Node, index: int, dy: Tensor) -> Tensor:
+        return dy
+
+
+@dataclass(frozen=True)
+class Reduce(RuledOp):
+    reducer: Reducer
+    rules: tuple[Rule, ...]
+    linear: bool
+
+    def compute(self, b: Builder, out: Tensor, splits: Splits, *xs: Sharded) -> Sharded:
+        return b.reduce(xs[0], xs[0].shape - out.shape, self.reducer)
+
+
+class Rename(Op):
+    """Gives the dimensions the output's names, by position. No data moves."""
+
+    linear = True
+
+    def lower(self, b: Builder, node: Node, inputs: Sequence[Sharded]) -> Sequence[Sharded]:
+        (x,) = inputs
+        new = dict(zip(node.inputs[0].shape.names, node.outputs[0].shape, strict=True))
+        splits = {new[name].name: split for name, split in x.splits.items()}
+        return [replace(x, shape=Shape([new[name] for name in x.shape.names]), splits=splits)]
+
+    def gradient(self, node: Node, index: int, dy: Tensor) -> Tensor:
+        return renamed(dy, node.inputs[0].shape)
+
+
+def _cast(x: tf.Tensor, to: DType) -> tf.Tensor:
+    return tf.cast(x, to)
+
+
+def passed_on(dy: Tensor, *_: Tensor) -> Tensor:
+    return dy
+
+
+def constant(value: Any, shape: DimsLike = (), dtype: DTypeLike = None) -> Tensor:
+    """A tensor filled with one number: float32, int32 or bool unless `dtype` is given."""
+    if isinstance(value, np.generic | np.ndarray) and value.shape == ():
+        value = value.item()
+    if not isinstance(value, numbers.Number):
+        require_tensor(value, "an operand that is not a number")
+        raise Error("needs a number, not a tensor. Use broadcast.")
+    natural = _natural_dtype(value)
+    dtype = natural if dtype is None else dtypes.as_dtype(dtype)
+    number: Any = value
+    if dtype.is_bool:
+        fits, number = number in (0, 1), bool(number)
+    elif dtype.is_integer:
+        fits = not natural.is_complex and dtype.min <= number <= dtype.max and number == int(number)
+        number = int(number) if fits else number
+    else:
+        fits = dtype.is_complex or not natural.is_complex
+        number = number * 1.0
+    if not fits:
+        raise Error(f"{value!r} cannot be held in {dtype.name}. Cast the tensor first.")
+    return apply(Constant(number), [], Shape(shape), dtype)
+
+
+def _natural_dtype(number: Any) -> DType:
+    if isinstance(number, numbers.Integral):
+        return tf.bool if isinstance(number, bool) else tf.int32
+    return tf.float32 if isinstance(number, numbers.Real) else tf.complex64
+
+
+def operands(*xs: Operand) -> list[Tensor]:
+    """Tensors of one type. Numbers take the tensors' type; tensors are never converted."""
+    tensors = [x for x in xs if isinstance(x, Tensor)]
+    if len({x.dtype for x in tensors}) > 1:
+        listing = " and ".join(f"{x.dtype.name} {x.shape}" for x in tensors)
+        raise Error(f"the types differ: {listing}. Cast one of them.")
+    dtype = tensors[0].dtype if tensors else None
+    if not tensors and any(isinstance(x, float) for x in xs):
+        dtype = tf.float32
+    return [x if isinstance(x, Tensor) else constant(x, (), dtype) for x in xs]
+
+
+def elementwise(
+    kernel: Kernel,
+    xs: Sequence[Operand],
+    *rules: Rule,
+    kind: str = "floating-point or complex",
+    dtype: DType | None = None,
+    linear: bool = False,
+) -> Tensor:
+    """Lifts a TensorFlow function of operands of one type, with a gradient rule for each."""
+    tensors = operands(*xs)
+    shape = union([x.shape for x in tensors])
+    dtypes.require(kind, tensors[0])
+    dtype = tensors[0].dtype if dtype is None else dtype
+    return apply(Elementwise(kernel, rules, linear), tensors, shape, dtype)
+
+
+def where(condition: Tensor, x: Operand, y: Operand) -> Tensor:
+    """`x` where `condition` holds, else `y`."""
+    (condition,) = operands(condition)
+    dtypes.require("boolean", condition)
+    inputs = [condition, *operands(x, y)]
+    rules = (None, lambda dy, _, c, *__: where(c, dy, 0), lambda dy, _, c, *__: where(c, 0, dy))
+    shape = union([each.shape for each in inputs])
+    return apply(Elementwise(tf.where, rules), inputs, shape, inputs[1].dtype)
+
+
+def cast(x: Tensor, dtype: DTypeLike) -> Tensor:
+    """`x` converted to another type."""
+    dtype = dtypes.as_dtype(dtype)
+    return x if require_tensor(x).dtype == dtype else apply(Cast(), [x], x.shape, dtype)
+
+
+def widened(x: Tensor) -> Tensor:
+    return cast(x, dtypes.accumulator(require_tensor(x).dtype))
+
+
+def broadcast(x: Operand, shape: DimsLike) -> Tensor:
+    """`x` repeated along the dimensions of `shape` that it lacks, in the order of `shape`."""
+    (x,) = operands(x)
+    target = x.shape.resolve(shape)
+    if len(union([target, x.shape])) > len(target):
+        raise Error(f"{target} leaves out {x.shape - target} of {x.shape}. Reduce them first.")
+    return x if target == x.shape else apply(Broadcast(), [x], target, x.dtype)
+
+
+def renamed(x: Tensor, shape: Shape) -> Tensor:
+    return apply(Rename(), [x], shape, x.dtype)
+
+
+def stop_gradient(x: Tensor) -> Tensor:
+    """`x`, taken as a constant by `gradients`."""
+    return apply(Identity(()), [require_tensor(x)], x.shape, x.dtype)
+
+
+def with_gradient(y: Tensor, x: Tensor, rule: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    """`y`, which was computed from `x`, with `rule(dy, y)` as its gradient."""
+    return apply(Identity((None, lambda dy, y, *_: rule(dy, y))), [y, x], y.shape, y.dtype)
+
+
+def reduced_shape(x: Tensor, reduced_dim: DimsLike | None) -> Shape:
+    shape = require_tensor(x).shape
+    return shape if reduced_dim is None else shape.select(reduced_dim)
+
+
+def reduction(
+    reducer: Reducer, x: Tensor, reduced_dim: DimsLike | None, rule: Rule, kind: str
+) -> Tensor:
+    reduced = reduced_shape(x, reduced_dim)
+    dtypes.require(kind, x)
+    if not reduced:
+        return x
+    return apply(Reduce(reducer, (rule,), reducer is SUM), [x], x.shape - reduced, x.dtype)
+
+
+def reduce_sum(x: Tensor, reduced_dim: DimsLike | None = None) -> Tensor:
+    """The sum over one or several dimensions, or all. It accumulates in 32 bits or more."""
+    return cast(reduction(SUM, widened(x), reduced_dim, passed_on, "numeric"), x.dtype)

@@ -1,0 +1,224 @@
+"""The one tensor class: traced inside `compile`, holding data outside it."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+
+import numpy as np
+import tensorflow as tf
+
+from namedmesh.core.dimensions import Dimension, DimLike, DimsLike, Shape, listed
+from namedmesh.core.dtypes import DType, DTypeLike, as_dtype
+from namedmesh.core.errors import Error
+
+if TYPE_CHECKING:
+    from namedmesh.core.graph import Graph, Node
+    from namedmesh.core.variables import Variable
+
+
+class Data(Protocol):
+    def whole(self) -> tf.Tensor:
+        """The value in logical order, unpadded."""
+
+
+@dataclass(frozen=True)
+class Whole:
+    value: tf.Tensor
+
+    def whole(self) -> tf.Tensor:
+        return self.value
+
+
+class Tensor:
+    """An immutable array over named dimensions. Operators broadcast by name."""
+
+    __slots__ = ("data", "dtype", "graph", "node", "shape", "variable")
+    # Makes NumPy scalars defer to the reflected operators.
+    __array_ufunc__ = None
+
+    def __init__(
+        self,
+        shape: Shape,
+        dtype: DType,
+        *,
+        data: Data | None = None,
+        graph: Graph | None = None,
+        node: Node | None = None,
+    ) -> None:
+        self.shape = shape
+        self.dtype = dtype
+        self.data = data
+        self.graph = graph
+        self.node = node
+        self.variable: Variable | None = None
+
+    def no_value_error(self) -> Error:
+        if self.graph is None:
+            return Error(f"the placeholder {self.shape} has no data. It serves `report` alone.")
+        made = f" (from {self.node.location})" if self.node else ""
+        return Error(
+            f"the tensor {self.shape}{made} is traced: it has no value, and cannot be used once it "
+            "has escaped its compiled function or loop body. Return it from there."
+        )
+
+    def to_tf(self, dims: DimsLike | None = None) -> tf.Tensor:
+        """The whole value as a `tf.Tensor`, with its axes in the order of `dims`."""
+        if self.data is None:
+            raise self.no_value_error()
+        if dims is None:
+            return self.data.whole()
+        order = self.shape.select(dims)
+        if len(order) != len(self.shape):
+            raise Error(f"{order} leaves out {self.shape - order} of {self.shape}.")
+        return tf.transpose(self.data.whole(), [self.shape.names.index(n) for n in order.names])
+
+    def numpy(self, dims: DimsLike | None = None) -> np.ndarray:
+        """A copy of the whole value, with its axes in the order of `dims`."""
+        return np.asarray(self.to_tf(dims).numpy())
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.numpy(), dtype)
+
+    def item(self) -> Any:
+        if self.shape.size != 1:
+            raise Error(f"{self.shape} has more than one element. Reduce it first.")
+        return self.numpy().item()
+
+    def __bool__(self) -> bool:
+        if self.graph is not None:
+            raise Error("Python cannot branch on a traced tensor. Use nm.where or nm.while_loop.")
+        return bool(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __repr__(self) -> str:
+        state = self.data.value.numpy() if isinstance(self.data, Whole) else self.data or "traced"
+        return f"Tensor({self.shape}, {self.dtype.name}, {state})"
+
+    def __getitem__(self, key: Mapping[DimLike, Any]) -> Tensor:
+        return _core("windows").index(self, key)
+
+    def __neg__(self) -> Tensor:
+        return _core("arithmetic").negative(self)
+
+    def __pos__(self) -> Tensor:
+        return self
+
+    def __abs__(self) -> Tensor:
+        return _core("arithmetic").abs(self)
+
+    def __invert__(self) -> Tensor:
+        return _core("arithmetic").logical_not(self)
+
+    def __add__(self, other: Operand) -> Tensor:
+        return _core("arithmetic").add(self, other)
+
+    def __sub__(self, other: Operand) -> Tensor:
+        return _core("arithmetic").subtract(self, other)
+
+    def __rsub__(self, other: Operand) -> Tensor:
+        return _core("arithmetic").subtract(other, self)
+
+    def __mul__(self, other: Operand) -> Tensor:
+        return _core("arithmetic").multiply(self, other)
+
+    def __truediv__(self, other: Operand) -> Tensor:
+        return _core("arithmetic").divide(self, other)
+
+    def __rtruediv__(self, other: Operand) -> Tensor:
+        return _core("arithmetic").divide(other, self)
+
+    def __floordiv__(self, other: Operand) -> Tensor:
+        return _core("arithmetic").floordiv(self, other)
+
+    def __rfloordiv__(self, other: Operand) -> Tensor:
+        return _core("arithmetic").floordiv(other, self)
+
+    def __mod__(self, other: Operand) -> Tensor:
+        return _core("arithmetic").mod(self, other)
+
+    def __rmod__(self, other: Operand) -> Tensor:
+        return _core("arithmetic").mod(other, self)
+
+    def __pow__(self, other: Operand) -> Tensor:
+        return _core("arithmetic").pow(self, other)
+
+    def __rpow__(self, other: Operand) -> Tensor:
+        return _core("arithmetic").pow(other, self)
+
+    def __lt__(self, other: Operand) -> Tensor:
+        return _core("arithmetic").less(self, other)
+
+    def __le__(self, other: Operand) -> Tensor:
+        return _core("arithmetic").less_equal(self, other)
+
+    def __gt__(self, other: Operand) -> Tensor:
+        return _core("arithmetic").greater(self, other)
+
+    def __ge__(self, other: Operand) -> Tensor:
+        return _core("arithmetic").greater_equal(self, other)
+
+    def __eq__(self, other: Any) -> Tensor:  # type: ignore[override]
+        return NotImplemented if other is None else _core("arithmetic").equal(self, other)
+
+    def __ne__(self, other: Any) -> Tensor:  # type: ignore[override]
+        return NotImplemented if other is None else _core("arithmetic").not_equal(self, other)
+
+    def __and__(self, other: Operand) -> Tensor:
+        return _core("arithmetic").logical_and(self, other)
+
+    def __or__(self, other: Operand) -> Tensor:
+        return _core("arithmetic").logical_or(self, other)
+
+    def __xor__(self, other: Operand) -> Tensor:
+        return _core("arithmetic").logical_xor(self, other)
+
+    __radd__, __rmul__, __rand__, __ror__, __rxor__ = __add__, __mul__, __and__, __or__, __xor__
+    __hash__ = object.__hash__
+
+
+Operand: TypeAlias = Tensor | bool | int | float | complex
+
+
+def tensor(array: Any, dims: DimsLike = (), dtype: DTypeLike = None) -> Tensor:
+    """A copy of `array` with its axes named.
+
+    Arrays keep their type. Python floats become float32 and Python integers int32.
+    """
+    if isinstance(array, Tensor):
+        raise Error(f"{array.shape} is already named. Use rename_dimension or reshape.")
+    wanted = None if dtype is None else as_dtype(dtype)
+    try:
+        if wanted is not None or isinstance(array, np.ndarray):
+            # TensorFlow may share a NumPy array's memory, which its owner could then change.
+            array = np.array(array, None if wanted is None else wanted.as_numpy_dtype, order="C")
+        value = tf.convert_to_tensor(array)
+    except (TypeError, ValueError, OverflowError) as cause:
+        raise Error(f"expected a rectangular array of numbers: {cause}") from None
+    given, sizes = listed(dims), tuple(value.shape)
+    if len(given) != len(sizes):
+        raise Error(f"an array of shape {sizes} needs {len(sizes)} dimensions, but got {given}.")
+    shape = Shape(
+        Dimension(dim, size) if isinstance(dim, str) else dim
+        for dim, size in zip(given, sizes, strict=True)
+    )
+    if shape.sizes != sizes:
+        raise Error(f"an array of shape {sizes} does not fit {shape}.")
+    return Tensor(shape, as_dtype(value.dtype), data=Whole(value))
+
+
+def placeholder(shape: DimsLike, dtype: DTypeLike = "float32") -> Tensor:
+    """A shape and a type with no data, to stand for an argument of `report`."""
+    return Tensor(Shape(shape), as_dtype(dtype))
+
+
+def _core(module: str) -> Any:
+    """Looked up late, because the ops are written in terms of Tensor."""
+    return importlib.import_module(f"namedmesh.core.{module}")

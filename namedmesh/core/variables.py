@@ -1,0 +1,134 @@
+"""Variables as a graph sees them: declared by name, read and assigned in program order."""
+
+from __future__ import annotations
+
+import fnmatch
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from namedmesh.core import scopes
+from namedmesh.core.autodiff import backward, history, seed_of
+from namedmesh.core.dimensions import Shape
+from namedmesh.core.dtypes import DType
+from namedmesh.core.errors import Error, Location, suggestion
+from namedmesh.core.graph import Graph, apply, current_graph
+from namedmesh.core.primitives import Identity, passed_on, stop_gradient
+from namedmesh.core.random_keys import variable_keys
+from namedmesh.core.tensor import Tensor, tensor
+
+Patterns: TypeAlias = str | Iterable[str] | None
+
+
+@dataclass(frozen=True, eq=False)
+class Variable:
+    """A declaration. `initializer` builds the first value from named ops."""
+
+    name: str
+    shape: Shape
+    dtype: DType
+    initializer: Callable[[], Tensor]
+    trainable: bool
+    location: Location
+
+    def require_match(self, shape: Shape, dtype: DType, source: str) -> None:
+        if shape != self.shape or dtype != self.dtype:
+            raise Error(
+                f'the variable "{self.name}" is {dtype.name} {shape} {source}, but is asked for as '
+                f"{self.dtype.name} {self.shape}. Give one of them another name or scope.",
+                self.location,
+            )
+
+
+def matching(names: Collection[str], patterns: Patterns) -> list[str]:
+    """The names that match any of the glob patterns, or all. Each pattern must match some."""
+    if patterns is None:
+        return list(names)
+    chosen: set[str] = set()
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        found = [name for name in names if fnmatch.fnmatchcase(name, pattern)]
+        if not found:
+            raise Error(f'no variable matches "{pattern}".{suggestion(pattern, names)}')
+        chosen.update(found)
+    return [name for name in names if name in chosen]
+
+
+def read(variable: Variable) -> Tensor:
+    """The variable's current value, declaring it if this is its first use."""
+    graph = current_graph()
+    root = graph.root
+    if variable.name in root.variables:
+        known = root.variables[variable.name]
+        variable.require_match(known.shape, known.dtype, f"at {known.location.source}")
+        return _current_value(graph, known)
+    first = (
+        _initial_value(variable) if root.eager else root.placeholder(variable.shape, variable.dtype)
+    )
+    first.variable = root.variables[variable.name] = variable
+    root.values[variable.name] = first
+    if not root.eager:
+        root.entry_values[variable.name] = first
+    return _current_value(graph, variable)
+
+
+def write(variable: Variable, value: Tensor) -> Tensor:
+    """Makes `value` what later reads see, and what is stored when the call ends."""
+    graph = current_graph()
+    read(variable)
+    new = stop_gradient(value)
+    new.variable = graph.root.variables[variable.name]
+    if graph.eager:
+        # Dropping the history lets an eager training loop run in constant memory.
+        new.node = None
+        graph = graph.root
+        scopes.end_eager_step()
+    graph.values[variable.name] = new
+    graph.assigned[variable.name] = None
+    return new
+
+
+def variable_gradients(loss: Tensor, variables: Patterns = None) -> dict[str, Tensor]:
+    """By full name, the gradient for each trainable variable that one reaches from `loss`.
+
+    `variables` are glob patterns that choose among them.
+    """
+    seeds = seed_of(loss)
+    graph, nodes = current_graph(), history([loss])
+    reads: dict[str, list[Tensor]] = {}
+    for x in dict.fromkeys([*(x for node in nodes for x in node.inputs), loss]):
+        # Views, such as a cast to the activation type, pass their gradient on to the stored value.
+        is_view = x.node is not None and x.node.op.differentiates(0)
+        if x.variable and x.variable.trainable and not is_view:
+            if graph.root.variables.get(x.variable.name) is not x.variable:
+                raise Error(
+                    f'"{x.variable.name}" was read outside this function. Call get_variable in it.'
+                )
+            reads.setdefault(x.variable.name, []).append(x)
+    chosen = matching(reads, variables)
+    found = backward(nodes, seeds, [x for name in chosen for x in reads[name]])
+    terms = {name: [found[x] for x in reads[name] if x in found] for name in chosen}
+    totals = {name: sum(each[1:], each[0]) for name, each in terms.items() if each}
+    if not totals:
+        raise Error("the loss has a gradient for no trainable variable.")
+    return totals
+
+
+def _current_value(graph: Graph, variable: Variable) -> Tensor:
+    if graph.eager or graph.parent is None:
+        return graph.root.values[variable.name]
+    if variable.name not in graph.values:
+        # A tensor of the body's own, which the loop will carry if the body assigns the variable.
+        outer = _current_value(graph.parent, variable)
+        with graph.active():
+            inner = apply(Identity((passed_on,)), [outer], variable.shape, variable.dtype)
+        inner.variable = variable
+        graph.values[variable.name] = graph.entry_values[variable.name] = inner
+    return graph.values[variable.name]
+
+
+def _initial_value(variable: Variable) -> Tensor:
+    graph = Graph(eager=True)
+    graph.random_keys = {name: tensor(key) for name, key in variable_keys(0, variable.name).items()}
+    with graph.active():
+        value = variable.initializer()
+    return Tensor(value.shape, value.dtype, data=value.data)

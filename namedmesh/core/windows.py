@@ -1,0 +1,92 @@
+"""Ranges of one dimension: the primitive behind indexing, slice, pad and shift."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from namedmesh.core.builder import Builder
+from namedmesh.core.dimensions import Dimension, DimLike, Shape, is_integer
+from namedmesh.core.errors import Error
+from namedmesh.core.graph import Node, apply
+from namedmesh.core.op import Op
+from namedmesh.core.primitives import reduction, passed_on
+from namedmesh.core.reducers import ANY, SUM, zero
+from namedmesh.core.sharding import Sharded
+from namedmesh.core.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Window(Op):
+    """Element i of the output is element `start + i` of the input, or zero if there is none."""
+
+    name: str
+    start: int
+
+    def lower(self, b: Builder, node: Node, inputs: Sequence[Sharded]) -> Sequence[Sharded]:
+        (x,) = inputs
+        old = node.inputs[0].shape[self.name]
+        new = old.resized(node.outputs[0].shape[self.name].size)
+        shape = x.shape.replace(old, [new])
+        if self.name not in x.splits:
+            place = {"axis": x.axis(self.name), "start": self.start, "size": new.size}
+            return [b.emit(window_kernel, [x], shape, x.splits, fusible=True, **place)]
+        split = b.choose_splits(node.inputs[0].shape.replace(old, [new]))[self.name]
+        y = b.exchange(x, self.name, self.start, new, split)
+        bounds = {"low": -self.start, "high": old.size - self.start}
+        inside = b.map(within, b.indices(new, y.splits), dtype=tf.bool, **bounds)
+        return [b.select(inside, y, zero(y.dtype))]
+
+    def gradient(self, node: Node, index: int, dy: Tensor) -> Tensor:
+        return window(dy, node.inputs[0].shape[self.name], -self.start)
+
+
+def within(x: tf.Tensor, low: int, high: int) -> tf.Tensor:
+    return (x >= low) & (x < high)
+
+
+def window_kernel(x: tf.Tensor, axis: int, start: int, size: int) -> tf.Tensor:
+    length = x.shape[axis]
+    low, high = (min(max(edge, 0), length) for edge in (start, start + size))
+    before = min(max(-start, 0), size)
+    begin = [low if each == axis else 0 for each in range(x.shape.rank)]
+    sizes = [high - low if each == axis else -1 for each in range(x.shape.rank)]
+    part = tf.slice(x, begin, sizes)
+    if high - low == size:
+        return part
+    edges = (before, size - before - (high - low))
+    return tf.pad(part, [edges if each == axis else (0, 0) for each in range(x.shape.rank)])
+
+
+def window(x: Tensor, new: Dimension, start: int) -> Tensor:
+    """`new.size` elements from `start` on, along the dimension of that name."""
+    if start == 0 and new in x.shape:
+        return x
+    return apply(Window(new.name, start), [x], x.shape.replace(new.name, [new]), x.dtype)
+
+
+def squeezed(x: Tensor, dims: Shape) -> Tensor:
+    """`x` without these dimensions of size 1."""
+    return reduction(ANY if x.dtype.is_bool else SUM, x, dims, passed_on, "any")
+
+
+def index(x: Tensor, key: Mapping[DimLike, Any]) -> Tensor:
+    if not isinstance(key, Mapping):
+        raise Error(f'index by name, as in x[{{"length": slice(0, 4)}}], not with {key!r}.')
+    for given, at in key.items():
+        dim = x.shape[given]
+        if is_integer(at):
+            if not -dim.size <= at < dim.size:
+                raise Error(f"index {at} is out of range for {dim}.")
+            x = squeezed(window(x, dim.resized(1), int(at) % dim.size), Shape(dim.resized(1)))
+        elif isinstance(at, slice) and at.step in (None, 1):
+            start, stop, _ = at.indices(dim.size)
+            if stop <= start:
+                raise Error(f"{at} selects nothing from {dim}.")
+            x = window(x, dim.resized(stop - start), start)
+        else:
+            raise Error(f"an index is an integer or a slice of step 1, not {at!r}. Use gather.")
+    return x

@@ -1,0 +1,1 @@
+"""Generating tokens, as one loop on the mesh."""

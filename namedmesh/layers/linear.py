@@ -1,0 +1,73 @@
+"""Dense layers and embeddings."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from namedmesh.core.dimensions import Dimension, DimsLike, Shape, union
+from namedmesh.core.dtypes import DTypeLike, require
+from namedmesh.core.errors import Error
+from namedmesh.core.graph import require_tensor
+from namedmesh.core.scopes import layer_scope
+from namedmesh.core.tensor import Tensor
+from namedmesh.ops import initializers
+from namedmesh.ops.einsum import einsum
+from namedmesh.ops.gather import gather
+from namedmesh.ops.reshape import rename_dimension
+from namedmesh.ops.variables import dtype_for, get_variable
+
+
+def dense(
+    x: Tensor,
+    new_dims: DimsLike,
+    reduced_dims: DimsLike | None = None,
+    use_bias: bool = True,
+    name: str | None = None,
+    *,
+    activation: Callable[[Tensor], Tensor] | None = None,
+    kernel_initializer: Any = None,
+    variable_dtype: DTypeLike = None,
+) -> Tensor:
+    """Replaces `reduced_dims` (by default the last) by `new_dims`, which come last.
+
+    Variables: `kernel`, normal with variance 1 / inputs, and `bias`. Where an input and an output
+    of the kernel share a name, the input is `<name>_in`.
+    """
+    require("floating-point", require_tensor(x))
+    new = x.shape.resolve(new_dims)
+    inputs = x.shape[-1:] if reduced_dims is None else x.shape.select(reduced_dims)
+    kept = x.shape - inputs
+    if kept & new:
+        raise Error(
+            f"{x.shape} already has {kept & new}. Reduce it, or give the new one another name."
+        )
+    for dim in inputs & new:
+        source = dim.derive(union([x.shape, new - x.shape]).fresh(f"{dim.name}_in"))
+        x, inputs = rename_dimension(x, dim, source), inputs.replace(dim, [source])
+    if kernel_initializer is None:
+        kernel_initializer = initializers.normal(inputs.size**-0.5)
+    dtype = dtype_for(x, variable_dtype)
+    with layer_scope(name, "dense"):
+        y = einsum([x, get_variable("kernel", inputs + new, kernel_initializer, dtype)], kept + new)
+        if use_bias:
+            y += get_variable("bias", new, 0, dtype)
+    return activation(y) if activation else y
+
+
+def embedding(
+    ids: Tensor,
+    vocab_dim: Dimension,
+    output_dims: DimsLike,
+    name: str | None = None,
+    *,
+    initializer: Any = None,
+    variable_dtype: DTypeLike = "float32",
+) -> Tensor:
+    """Each id's row of the variable `embedding`, which starts standard normal."""
+    initializer = initializers.normal() if initializer is None else initializer
+    with layer_scope(name, "embedding"):
+        table = get_variable(
+            "embedding", Shape([vocab_dim]) + output_dims, initializer, variable_dtype
+        )
+    return gather(table, ids, vocab_dim)

@@ -1,0 +1,53 @@
+"""Losses."""
+
+from __future__ import annotations
+
+from namedmesh.core.dimensions import DimLike
+from namedmesh.core.errors import Error
+from namedmesh.core.graph import require_tensor
+from namedmesh.core.primitives import broadcast, cast, reduce_sum, where, widened
+from namedmesh.core.tensor import Tensor
+from namedmesh.ops.elementwise import square
+from namedmesh.ops.gather import gather
+from namedmesh.ops.reductions import log_sum_exp_of_shifted, reduce_mean, safe_max
+
+
+def softmax_cross_entropy_with_logits(
+    logits: Tensor,
+    targets: Tensor,
+    vocab_dim: DimLike,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+) -> Tensor:
+    """The loss at each position, in 32 bits or more, for integer or soft targets.
+
+    Smoothing spreads its mass evenly over the whole vocabulary. `z_loss` weighs the square of the
+    log of the softmax's denominator. Over a split vocabulary only numbers per position move.
+    """
+    logits = widened(logits)
+    vocab = logits.shape[vocab_dim]
+    soft = require_tensor(targets, "targets").dtype.is_floating
+    expected = logits.shape if soft else logits.shape - vocab
+    if targets.shape - expected or (soft and vocab.name not in targets.shape):
+        raise Error(
+            f"{targets.dtype.name} targets {targets.shape} should have the shape {expected}."
+        )
+    if not 0 <= label_smoothing <= 1:
+        raise Error(f"label_smoothing must be from 0 to 1, not {label_smoothing!r}.")
+
+    top = safe_max(logits, vocab)
+    shifted = logits - top
+    log_total = log_sum_exp_of_shifted(shifted, vocab)
+    if soft:
+        weights = cast(targets, logits.dtype)
+        # A token that is ruled out, and has no weight, costs nothing.
+        surprise = where((weights == 0) & (shifted == -float("inf")), 0, log_total - shifted)
+        loss = reduce_sum(weights * surprise, vocab)
+    else:
+        loss = log_total - (gather(logits, targets, vocab) - top)
+    if label_smoothing:
+        uniform = log_total - reduce_mean(shifted, vocab)
+        loss = (1 - label_smoothing) * loss + label_smoothing * uniform
+    if z_loss:
+        loss += z_loss * square(log_total + top)
+    return broadcast(loss, logits.shape - vocab)

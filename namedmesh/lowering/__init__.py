@@ -1,0 +1,1 @@
+"""From a named graph and a layout to one per-processor program."""

@@ -1,0 +1,120 @@
+"""Mesh shapes and layouts: their strings, and which dimension gets which axes."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+import warnings
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from namedmesh.core.dimensions import Dimension, Shape
+from namedmesh.core.errors import Error, near_miss, suggestion, user_location
+from namedmesh.core.sharding import Split, Splits
+
+Pairs: TypeAlias = str | Mapping[str, Any] | Iterable[Any]
+
+MAX_PROCESSORS = 2**20
+
+
+def _pairs(given: Pairs, what: str, example: str) -> list[tuple[str, Any]]:
+    items: Iterable[Any]
+    if isinstance(given, str):
+        items = [item.strip() for item in re.split("[,;]", given) if item.strip()]
+    elif isinstance(given, Iterable):
+        items = given.items() if isinstance(given, Mapping) else given
+    else:
+        raise Error(f'a {what} is a string such as "{example}" or a list of pairs, not {given!r}.')
+    pairs = []
+    for item in items:
+        pair = item.split(":") if isinstance(item, str) else item
+        if isinstance(pair, Dimension):
+            pair = (pair.name, pair.size)
+        name = pair[0] if isinstance(pair, Sequence) and len(pair) == 2 else None
+        name = name.name if isinstance(name, Dimension) else name
+        if not isinstance(name, str) or not name.strip().isidentifier():
+            raise Error(f'cannot read {item!r} in the {what} {given!r}. Write it like "{example}".')
+        pairs.append((name.strip(), pair[1]))
+    return pairs
+
+
+def parse_mesh_shape(given: Pairs) -> Shape:
+    """The mesh's axes, from "x:4,y:2" or a list of pairs."""
+    sizes: dict[str, int] = {}
+    for axis, size in _pairs(given, "mesh shape", "x:4,y:2"):
+        if not re.fullmatch(r"\s*0*[1-9][0-9]{0,17}\s*", str(size)):
+            raise Error(f'the size of the mesh axis "{axis}" must be 1 or more, not {size!r}.')
+        if axis in sizes:
+            raise Error(f'the axis "{axis}" occurs twice in the mesh shape {given!r}.')
+        sizes[axis] = int(size)
+    if math.prod(sizes.values()) > MAX_PROCESSORS:
+        raise Error(f"the mesh shape {given!r} has more than {MAX_PROCESSORS:,} processors.")
+    return Shape([Dimension(axis, size) for axis, size in sizes.items()])
+
+
+def pairs_text(pairs: Iterable[tuple[str, Any]]) -> str:
+    return ",".join(f"{name}:{value}" for name, value in pairs)
+
+
+class Layout:
+    """A mesh shape, and rules in order of precedence that split dimensions over its axes."""
+
+    def __init__(self, mesh_shape: Pairs = "", rules: Pairs = "") -> None:
+        self.mesh_shape = parse_mesh_shape(mesh_shape)
+        self.rules: dict[str, tuple[str, ...]] = {}
+        for dim, given in _pairs(rules, "layout", "batch:x,heads:y"):
+            if dim in self.rules:
+                raise Error(f'"{dim}" has two rules. For two axes write one: "{dim}:x+y".')
+            self.rules[dim] = self._checked_axes(dim, given)
+        self._ranks = {dim: rank for rank, dim in enumerate(self.rules)}
+
+    def _checked_axes(self, dim: str, given: Any) -> tuple[str, ...]:
+        parts = given if isinstance(given, list | tuple) else str(given).split("+")
+        axes = tuple(str(axis).strip() for axis in parts)
+        known = self.mesh_shape.names
+        for axis in axes:
+            if axis not in known:
+                raise Error(
+                    f'the rule for "{dim}" names the axis "{axis}", but the mesh '
+                    f'"{self.mesh_text}" has no such axis.{suggestion(axis, known)}'
+                )
+            if axes.count(axis) > 1:
+                raise Error(f'the rule for "{dim}" names the axis "{axis}" twice.')
+        return axes
+
+    @property
+    def mesh_text(self) -> str:
+        return pairs_text(zip(self.mesh_shape.names, self.mesh_shape.sizes, strict=True))
+
+    def __str__(self) -> str:
+        return pairs_text((dim, "+".join(axes)) for dim, axes in self.rules.items())
+
+    def parts(self, axes: Iterable[str]) -> int:
+        return math.prod(self.mesh_shape[axis].size for axis in axes)
+
+    def splits(self, dims: Iterable[Dimension], taken: Collection[str] = ()) -> Splits:
+        """The splits of dimensions that meet. The earlier rule wins an axis that two ask for."""
+        claims = []
+        for dim in dims:
+            lineage = (dim.name, *dim.ancestors)
+            ruled = next((name for name in lineage if name in self.rules), None)
+            if ruled is not None:
+                claims.append((self._ranks[ruled], lineage.index(ruled), dim.name, dim.size, ruled))
+        used, splits = set(taken), {}
+        for _, _, name, size, ruled in sorted(set(claims)):
+            rule = [axis for axis in self.rules[ruled] if self.mesh_shape[axis].size > 1]
+            axes = tuple(itertools.takewhile(lambda axis: axis not in used, rule))
+            if axes and name not in splits:
+                used.update(axes)
+                splits[name] = Split(axes, self.parts(axes), size + -size % self.parts(rule))
+        return splits
+
+    def warn_of_near_misses(self, dims: Iterable[Dimension]) -> None:
+        names = {name for dim in dims for name in (dim.name, *dim.ancestors)}
+        for ruled in self.rules:
+            meant = None if ruled in names else near_miss(ruled, names - set(self.rules))
+            if meant:
+                at = user_location()
+                message = f'the layout rule for "{ruled}" matches nothing. Did you mean "{meant}"?'
+                warnings.warn_explicit(message, UserWarning, at.file, at.line)

@@ -1,0 +1,169 @@
+"""Lowers a named graph, node by node, under a layout."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import tensorflow as tf
+
+from namedmesh.core.builder import CHECK_PASSED
+from namedmesh.core.dimensions import Shape
+from namedmesh.core.graph import Graph, Node
+from namedmesh.core.reducers import MAX, SUM
+from namedmesh.core.sharding import Partial, Sharded, Splits, axes_of
+from namedmesh.core.tensor import Tensor
+from namedmesh.lowering.layout import Layout
+from namedmesh.lowering.program import ALL_REDUCE, Program
+from namedmesh.lowering.program_builder import ProgramBuilder
+
+
+class Lowering:
+    """The per-processor `program` of `graph` under `layout`, and where each tensor lies.
+
+    `stored` gives the splits of inputs that do not arrive in their own layout. The program takes
+    `inputs`: the graph's parameters, its random keys, then the constants that it closes over.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        layout: Layout,
+        platform: str = "CPU",
+        stored: Mapping[Tensor, Splits] | None = None,
+    ) -> None:
+        self.graph = graph
+        self.layout = layout
+        self.splits: dict[Tensor, Splits] = {}
+        self._stored = stored or {}
+        self._builder = b = ProgramBuilder(layout, platform, self._lower_body)
+        self._lowered: dict[Tensor, Sharded] = {}
+
+        needed = [*graph.results, *(graph.values[name] for name in graph.assigned)]
+        self.constants = graph.free_tensors(needed)
+        self.inputs = [*graph.parameters, *graph.random_keys.values(), *self.constants]
+        arguments = [self._declare(x) for x in self.inputs]
+        variables = {name: self._declare(x) for name, x in graph.entry_values.items()}
+        self._lower_nodes(graph, needed)
+        outputs = [self._delivered(y, layout.splits(y.shape)).value for y in graph.results]
+        updates = {
+            name: self._delivered(graph.values[name], variables[name].splits)
+            for name in graph.assigned
+        }
+        if updates and b.frame.checks:
+            passed = self._all_checks_passed()
+            for name, new in updates.items():
+                updates[name] = b.map(tf.where, passed, new, variables[name], dtype=new.dtype)
+
+        block, checks = b.frame.block, b.frame.checks
+        block.results = [*outputs, *(c.flag for c in checks), *(x.value for x in updates.values())]
+        block.drop_unused()
+        self.program = Program(
+            block,
+            [x.value for x in arguments],
+            b.coordinates,
+            {name: x.value for name, x in variables.items()},
+            outputs,
+            checks,
+            {name: x.value for name, x in updates.items()},
+        )
+
+    def _declare(self, x: Tensor) -> Sharded:
+        self.splits[x] = own = self.layout.splits(x.shape)
+        given = self._builder.input(x.shape, x.dtype, self._stored.get(x, own))
+        self._lowered[x] = self._builder.reshard(given, own)
+        return given
+
+    def _delivered(self, y: Tensor, splits: Splits) -> Sharded:
+        return self._builder.transposed(self._builder.reshard(self._lowered[y], splits), y.shape)
+
+    def _all_checks_passed(self) -> Sharded:
+        b = self._builder
+        flags = [Sharded(check.flag, Shape(), tf.int64, {}) for check in b.frame.checks]
+        worst = functools.reduce(lambda x, y: b.map(tf.maximum, x, y), flags)
+        axes = tuple(axis for axis in self.layout.mesh_shape.names if axis in worst.value.varies)
+        if axes:
+            b.location = b.frame.checks[0].location._replace(call="checks")
+            worst = replace(worst, value=b.collective(ALL_REDUCE, axes, worst.value, reducer=MAX))
+        return b.map(tf.equal, worst, b.constant(CHECK_PASSED, tf.int64), dtype=tf.bool)
+
+    def _lower_body(self, body: Graph, carried: Sequence[Sharded]) -> list[Sharded]:
+        self._lowered.update(zip(body.parameters, carried, strict=True))
+        self._lower_nodes(body, body.results)
+        return [self._delivered(y, x.splits) for x, y in zip(carried, body.results, strict=True)]
+
+    def _lower_nodes(self, graph: Graph, results: Sequence[Tensor]) -> None:
+        b = self._builder
+        nodes = graph.live_nodes(results)
+        users: dict[Tensor, list[Node | None]] = defaultdict(list, {y: [None] for y in results})
+        for node in nodes:
+            for x in node.inputs:
+                users[x].append(node)
+        sweep = None
+        for node in nodes:
+            if node.sweep != sweep:
+                # What was gathered for the forward pass is gathered again for the backward one.
+                b.frame.reshards.clear()
+                sweep = node.sweep
+            b.location = node.location
+            for y, result in zip(node.outputs, self._lower_node(node, users), strict=True):
+                self.splits[y] = own = self.layout.splits(y.shape)
+                pending = result.partial is not None and result.partial.reducer is SUM
+                # Waiting with a sum that is to be scattered would keep the whole of it alive.
+                far_ok = own == result.splits
+                keep = pending and _feeds_a_sum(y, users[y], node.sweep, far_ok)
+                self._lowered[y] = result if keep else b.reshard(result, own)
+
+    def _lower_node(
+        self, node: Node, users: Mapping[Tensor, list[Node | None]]
+    ) -> Sequence[Sharded]:
+        b = self._builder
+        xs = [self._lowered[x] for x in node.inputs]
+        axes = _shared_pending_axes(node, xs, users)
+        if axes:
+            with b.reserving(axes):
+                (y,) = node.op.lower(b, node, [self._as_term(x, axes) for x in xs])
+            more = y.partial.axes if y.partial else ()
+            return [replace(y, partial=Partial(axes + more, SUM))]
+        for position, tensor in enumerate(node.inputs):
+            if xs[position].partial and tensor.node:
+                b.location = tensor.node.location
+                xs[position] = b.reshard(xs[position], self.splits[tensor])
+        b.location = node.location
+        return node.op.lower(b, node, xs)
+
+    def _as_term(self, x: Sharded, axes: tuple[str, ...]) -> Sharded:
+        """This processor's term of a sum along `axes`. A finished value counts on one of them."""
+        b = self._builder
+        finished = [axis for axis in axes if x.partial is None or axis not in x.partial.axes]
+        x = replace(x, partial=None)
+        if not finished:
+            return x
+        return b.select(b.map(tf.equal, b.position(finished), dtype=tf.bool, y=0), x, 0)
+
+
+def _feeds_a_sum(y: Tensor, users: Sequence[Node | None], sweep: int, far_ok: bool) -> bool:
+    """Whether the only use of `y` is in a linear op that makes it no larger."""
+    user = users[0] if len(users) == 1 else None
+    if user is None or not user.op.linear or user.outputs[0].shape.size > y.shape.size:
+        return False
+    return far_ok or user.sweep == sweep
+
+
+def _shared_pending_axes(
+    node: Node, xs: Sequence[Sharded], users: Mapping[Tensor, list[Node | None]]
+) -> tuple[str, ...]:
+    """The axes along which the node's operands can stay unreduced through it."""
+    pending = [x.partial.axes for x in xs if x.partial]
+    if not pending:
+        return ()
+    axes = max(pending, key=len)
+    if any(not set(each) <= set(axes) for each in pending):
+        return ()
+    if any(set(axes_of(x.splits)) & set(axes) for x in xs):
+        return ()
+    y = node.outputs[0]
+    saves = len(pending) == len(xs) or _feeds_a_sum(y, users[y], node.sweep, far_ok=False)
+    return axes if saves else ()

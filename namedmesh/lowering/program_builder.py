@@ -1,0 +1,168 @@
+"""The builder that writes a per-processor program."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import ChainMap, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import tensorflow as tf
+
+from namedmesh.core.builder import CHECK_PASSED, Builder, Kernel, Spec
+from namedmesh.core.dimensions import Dimension, Shape
+from namedmesh.core.errors import Location, user_location
+from namedmesh.core.graph import Graph
+from namedmesh.core.sharding import Sharded, Split, Splits, axes_of, restricted
+from namedmesh.lowering.exchange import exchange
+from namedmesh.lowering.layout import Layout
+from namedmesh.lowering.program import (
+    ALL_GATHER,
+    ALL_REDUCE,
+    Block,
+    Check,
+    Collective,
+    Local,
+    Loop,
+    Value,
+)
+from namedmesh.lowering.reshard import reshard
+
+# A gathered value is shared by ops that follow closely (q, k and v), then dropped.
+_RESHARDS_KEPT = 4
+
+
+@dataclass
+class _Frame:
+    """The block being written, and what may be reused in it."""
+
+    block: Block = field(default_factory=Block)
+    known: ChainMap[Any, tuple[Value, ...]] = field(default_factory=ChainMap)
+    reshards: deque[tuple[Sharded, Sharded]] = field(
+        default_factory=lambda: deque(maxlen=_RESHARDS_KEPT)
+    )
+    checks: list[Check] = field(default_factory=list)
+
+
+class ProgramBuilder(Builder):
+    """`lower_body` lowers a loop's graph from its parameters to its results."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        platform: str,
+        lower_body: Callable[[Graph, Sequence[Sharded]], list[Sharded]],
+    ) -> None:
+        self.layout = layout
+        self.platform = platform
+        self.frame = _Frame()
+        self.location: Location = user_location()
+        self.coordinates: dict[str, Value] = {}
+        self._lower_body = lower_body
+        self._reserved_axes: tuple[str, ...] = ()
+
+    def call(
+        self,
+        kernel: Kernel,
+        inputs: Sequence[Any],
+        outputs: Sequence[Spec],
+        *,
+        flops: int = 0,
+        fusible: bool = False,
+        **params: Any,
+    ) -> Sequence[Any]:
+        key = (kernel, tuple(params.items()), tuple(inputs))
+        if key not in self.frame.known:
+            varies = frozenset().union(*(x.varies for x in inputs))
+            values = tuple(Value(sizes, dtype, varies) for sizes, dtype in outputs)
+            self.frame.block.instructions.append(Local(*key, values, flops, fusible))
+            self.frame.known[key] = values
+        return self.frame.known[key]
+
+    def collective(self, kind: str, axes: tuple[str, ...], x: Value, **how: Any) -> Value:
+        sizes, parts = list(x.sizes), self.layout.parts(axes)
+        if how.get("scatter_axis") is not None:
+            sizes[how["scatter_axis"]] //= parts
+        if how.get("gather_axis") is not None:
+            sizes[how["gather_axis"]] *= parts
+        varies = x.varies - set(axes) if kind in (ALL_REDUCE, ALL_GATHER) else x.varies | set(axes)
+        y = Value(tuple(sizes), x.dtype, varies)
+        self.frame.block.instructions.append(
+            Collective(kind, axes, (x,), (y,), self.location, **how)
+        )
+        return y
+
+    def input(self, shape: Shape, dtype: tf.DType, splits: Splits) -> Sharded:
+        sizes = Sharded(None, shape, dtype, splits).sizes
+        return Sharded(Value(sizes, dtype, frozenset(axes_of(splits))), shape, dtype, splits)
+
+    def choose_splits(self, dims: Iterable[Dimension]) -> Splits:
+        return self.layout.splits(dims, self._reserved_axes)
+
+    @contextlib.contextmanager
+    def reserving(self, axes: tuple[str, ...]) -> Iterator[None]:
+        """Keeps dimensions off the axes along which a sum is still pending."""
+        self._reserved_axes = axes
+        yield
+        self._reserved_axes = ()
+
+    def reshard(self, x: Sharded, splits: Splits) -> Sharded:
+        target = restricted(splits, x.shape)
+        if x.partial is None and x.splits == target:
+            return x
+        for one, other in self.frame.reshards:
+            if one is x and other.splits == target:
+                return other
+            if other is x and one.splits == target and one.partial is None:
+                return one
+        result = reshard(self, x, target)
+        if x.partial is None:
+            self.frame.reshards.append((x, result))
+        return result
+
+    def position(self, axes: Sequence[str]) -> Sharded:
+        """This processor's row-major number along `axes`."""
+        major, minor = axes[:-1], axes[-1]
+        value = self.coordinates.setdefault(minor, Value((), tf.int32, frozenset([minor])))
+        own = Sharded(value, Shape(), tf.int32, {})
+        if not major:
+            return own
+        before = self.map(tf.multiply, self.position(major), y=self.layout.parts([minor]))
+        return self.map(tf.add, before, own)
+
+    def offset(self, split: Split) -> Sharded:
+        return self.map(tf.multiply, self.position(split.axes), y=split.local)
+
+    def exchange(self, x: Sharded, name: str, start: int, new: Dimension, split: Split) -> Sharded:
+        return exchange(self, x, name, start, new, split)
+
+    def flag(self, value: Sharded, message: str) -> None:
+        if all(check.flag is not value.value for check in self.frame.checks):
+            self.frame.checks.append(Check(value.value, message, self.location))
+
+    def loop(self, body: Graph, initial: Sequence[Sharded], limit: int | None) -> list[Sharded]:
+        outer = self.frame
+        self.frame = inner = _Frame(known=outer.known.new_child())
+        carried = [self.input(x.shape, x.dtype, x.splits) for x in initial]
+        block = inner.block
+        block.parameters = [x.value for x in carried]
+        block.results = [y.value for y in self._lower_body(body, carried)]
+        # Each flag is carried too, so that a failure in any iteration is remembered.
+        for check in inner.checks:
+            block.parameters.append(Value((), tf.int64, check.flag.varies))
+            block.results += self.call(
+                tf.maximum, [block.parameters[-1], check.flag], [((), tf.int64)]
+            )
+        block.drop_unused()
+        self.frame = outer
+
+        passed = [self.constant(CHECK_PASSED, tf.int64).value for _ in inner.checks]
+        inputs = (*(x.value for x in initial), *passed, *block.free_values())
+        outputs = tuple(Value(x.sizes, x.dtype, x.varies) for x in block.parameters)
+        outer.block.instructions.append(Loop(block, inputs, outputs, limit))
+        for check, flag in zip(inner.checks, outputs[len(initial) :], strict=True):
+            outer.checks.append(Check(flag, check.message, check.location))
+        return [
+            Sharded(y, x.shape, x.dtype, x.splits) for x, y in zip(initial, outputs, strict=False)
+        ]

@@ -1,0 +1,5 @@
+"""Gin-configured models."""
+
+from namedmesh.models.transformer import Transformer
+
+__all__ = ["Transformer"]

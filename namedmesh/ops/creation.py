@@ -1,0 +1,44 @@
+"""Tensors made from nothing. Each processor makes its own part."""
+
+from __future__ import annotations
+
+import tensorflow as tf
+
+from namedmesh.core.builder import Builder
+from namedmesh.core.dimensions import Dimension, DimsLike, Shape
+from namedmesh.core.dtypes import DTypeLike
+from namedmesh.core.graph import apply, require_tensor
+from namedmesh.core.op import Op
+from namedmesh.core.primitives import cast, constant
+from namedmesh.core.sharding import Sharded, Splits
+from namedmesh.core.tensor import Tensor
+
+
+class Range(Op):
+    def compute(self, b: Builder, out: Tensor, splits: Splits, *xs: Sharded) -> Sharded:
+        return b.indices(out.shape[0], splits)
+
+
+def range(dim: Dimension, dtype: DTypeLike = "int32") -> Tensor:
+    """0, 1, 2 and so on along `dim`."""
+    return cast(apply(Range(), [], Shape([dim]), tf.int32), dtype)
+
+
+def zeros(shape: DimsLike, dtype: DTypeLike = "float32") -> Tensor:
+    """A tensor of zeros."""
+    return constant(0, shape, dtype)
+
+
+def ones(shape: DimsLike, dtype: DTypeLike = "float32") -> Tensor:
+    """A tensor of ones."""
+    return constant(1, shape, dtype)
+
+
+def zeros_like(x: Tensor) -> Tensor:
+    """Zeros of the shape and type of `x`."""
+    return zeros(require_tensor(x).shape, x.dtype)
+
+
+def ones_like(x: Tensor) -> Tensor:
+    """Ones of the shape and type of `x`."""
+    return ones(require_tensor(x).shape, x.dtype)

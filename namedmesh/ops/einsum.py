@@ -1,0 +1,71 @@
+"""einsum: pairwise contractions in a good order."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import opt_einsum
+
+from namedmesh.core.builder import Builder
+from namedmesh.core.dimensions import DimsLike, Shape, union
+from namedmesh.core.dtypes import require
+from namedmesh.core.errors import Error
+from namedmesh.core.graph import Node, apply, require_tensor
+from namedmesh.core.op import Op
+from namedmesh.core.primitives import broadcast, operands, reduce_sum
+from namedmesh.core.sharding import Sharded, Splits
+from namedmesh.core.tensor import Tensor
+from namedmesh.ops.matmul import contract
+
+
+class Contract(Op):
+    """Two operands, each of whose dimensions is in the other or in the output."""
+
+    def compute(self, b: Builder, out: Tensor, splits: Splits, *xs: Sharded) -> Sharded:
+        return contract(b, xs[0], xs[1], out.shape)
+
+    def gradient(self, node: Node, index: int, dy: Tensor) -> Tensor:
+        return _pair(dy, node.inputs[1 - index], node.inputs[index].shape)
+
+
+def einsum(
+    xs: Sequence[Tensor], output_shape: DimsLike | None = None, reduced_dims: DimsLike | None = None
+) -> Tensor:
+    """The product of `xs`, summed over every dimension that is not in `output_shape`.
+
+    Without `output_shape` it sums over `reduced_dims`, by default those that occur twice or more.
+    """
+    if not isinstance(xs, list | tuple) or not xs:
+        raise Error('takes a list of tensors, as in einsum([x, w], "batch hidden").')
+    xs = operands(*map(require_tensor, xs))
+    require("numeric", xs[0])
+    every = union([x.shape for x in xs])
+    if output_shape is not None and reduced_dims is not None:
+        raise Error("takes output_shape or reduced_dims, not both.")
+    if output_shape is not None:
+        out = every.select(output_shape)
+    elif reduced_dims is not None:
+        out = every - every.select(reduced_dims)
+    else:
+        out = Shape([dim for dim in every if sum(dim in x.shape for x in xs) == 1])
+
+    for positions in _order([x.shape for x in xs], every, out):
+        x, y = (xs.pop(position) for position in sorted(positions, reverse=True))
+        needed = union([out, *(other.shape for other in xs)])
+        xs.append(_pair(y, x, union([y.shape, x.shape]) & needed if xs else out))
+    return broadcast(reduce_sum(xs[0], xs[0].shape - out), out)
+
+
+def _order(shapes: Sequence[Shape], every: Shape, out: Shape) -> Sequence[Sequence[int]]:
+    if len(shapes) <= 2:
+        return [(0, 1)] * (len(shapes) - 1)
+    sizes = dict(zip(every.names, every.sizes, strict=True))
+    inputs = [frozenset(shape.names) for shape in shapes]
+    return opt_einsum.paths.auto(inputs, frozenset(out.names), sizes)
+
+
+def _pair(x: Tensor, y: Tensor, out: Shape) -> Tensor:
+    x, y = reduce_sum(x, x.shape - y.shape - out), reduce_sum(y, y.shape - x.shape - out)
+    if not x.shape - out:
+        return broadcast(x * y, out)
+    return apply(Contract(), [x, y], out, x.dtype)

@@ -1,0 +1,103 @@
+"""Elementwise functions beyond the operators."""
+
+from __future__ import annotations
+
+import math
+
+import tensorflow as tf
+
+from namedmesh.core.primitives import elementwise, where, with_gradient
+from namedmesh.core.tensor import Operand, Tensor
+
+_REAL = "floating-point"
+
+
+def exp(x: Operand) -> Tensor:
+    """e ** x"""
+    return elementwise(tf.exp, [x], lambda dy, y, _: dy * y)
+
+
+def expm1(x: Operand) -> Tensor:
+    """e ** x - 1, accurate near 0."""
+    return elementwise(tf.math.expm1, [x], lambda dy, _, x: dy * exp(x))
+
+
+def sqrt(x: Operand) -> Tensor:
+    """The square root."""
+    return elementwise(tf.sqrt, [x], lambda dy, y, _: dy * 0.5 / y)
+
+
+def rsqrt(x: Operand) -> Tensor:
+    """1 / sqrt(x)"""
+    return elementwise(tf.math.rsqrt, [x], lambda dy, y, _: dy * -0.5 * y * y * y)
+
+
+def square(x: Operand) -> Tensor:
+    """x * x"""
+    return elementwise(tf.square, [x], lambda dy, _, x: dy * 2 * x, kind="numeric")
+
+
+def sin(x: Operand) -> Tensor:
+    """The sine."""
+    return elementwise(tf.sin, [x], lambda dy, _, x: dy * cos(x))
+
+
+def cos(x: Operand) -> Tensor:
+    """The cosine."""
+    return elementwise(tf.cos, [x], lambda dy, _, x: -dy * sin(x))
+
+
+def tanh(x: Operand) -> Tensor:
+    """The hyperbolic tangent."""
+    return elementwise(tf.tanh, [x], lambda dy, y, _: dy * (1 - y * y))
+
+
+def sigmoid(x: Operand) -> Tensor:
+    """1 / (1 + exp(-x))"""
+    return elementwise(tf.sigmoid, [x], lambda dy, y, _: dy * y * (1 - y), kind=_REAL)
+
+
+def erf(x: Operand) -> Tensor:
+    """The error function."""
+    slope = 2 / math.sqrt(math.pi)
+    return elementwise(tf.math.erf, [x], lambda dy, _, x: dy * slope * exp(-x * x), kind=_REAL)
+
+
+def floor(x: Operand) -> Tensor:
+    """The largest whole number that is at most x."""
+    return elementwise(tf.floor, [x], kind=_REAL)
+
+
+def is_finite(x: Operand) -> Tensor:
+    """True where x is neither infinite nor NaN."""
+    return elementwise(tf.math.is_finite, [x], kind=_REAL, dtype=tf.bool)
+
+
+def maximum(x: Operand, y: Operand) -> Tensor:
+    """The larger one. On a tie the gradient goes to x."""
+    rules = (lambda dy, _, x, y: where(x >= y, dy, 0)), (lambda dy, _, x, y: where(x >= y, 0, dy))
+    return elementwise(tf.maximum, [x, y], *rules, kind="real")
+
+
+def minimum(x: Operand, y: Operand) -> Tensor:
+    """The smaller one. On a tie the gradient goes to x."""
+    rules = (lambda dy, _, x, y: where(x <= y, dy, 0)), (lambda dy, _, x, y: where(x <= y, 0, dy))
+    return elementwise(tf.minimum, [x, y], *rules, kind="real")
+
+
+def relu(x: Tensor) -> Tensor:
+    """max(x, 0), with gradient 0 at 0."""
+    # In terms of y, so that x need not be kept for the backward pass.
+    return with_gradient(maximum(x, 0), x, lambda dy, y: where(y > 0, dy, 0))
+
+
+def gelu(x: Tensor, approximate: bool = False) -> Tensor:
+    """x times the normal distribution function at x, or the tanh approximation of that."""
+    if approximate:
+        return 0.5 * x * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+    return 0.5 * x * (1 + erf(x * math.sqrt(0.5)))
+
+
+def silu(x: Tensor) -> Tensor:
+    """x * sigmoid(x), also called swish."""
+    return x * sigmoid(x)

@@ -1,0 +1,123 @@
+"""A contraction of two slices as one flat matmul, in the orientation that moves the least."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import NamedTuple
+
+import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
+
+from namedmesh.core.builder import Builder
+from namedmesh.core.dimensions import Shape
+from namedmesh.core.reducers import SUM
+from namedmesh.core.sharding import Sharded, local_sizes, partial_over
+
+# A transposition that changes the innermost axis reads one element at a time.
+_STRIDED_COST = 3
+
+
+class _Plan(NamedTuple):
+    """[batch, rows, inner] times [batch, inner, columns], either stored with its last two swapped."""
+
+    left: Sharded
+    right: Sharded
+    batch: Shape
+    rows: Shape
+    inner: Shape
+    columns: Shape
+    swap_left: bool
+    swap_right: bool
+
+    def order(self, first: Shape, second: Shape, swap: bool) -> Shape:
+        return self.batch + second + first if swap else self.batch + first + second
+
+    @property
+    def left_order(self) -> Shape:
+        return self.order(self.rows, self.inner, self.swap_left)
+
+    @property
+    def right_order(self) -> Shape:
+        return self.order(self.inner, self.columns, self.swap_right)
+
+    @property
+    def result_order(self) -> Shape:
+        return self.order(self.rows, self.columns, False)
+
+
+def contract(b: Builder, x: Sharded, y: Sharded, out: Shape) -> Sharded:
+    """Sums the product over the dimensions that `out` lacks. The result is partial if any is split."""
+    summed = x.shape - out
+    x, y = b.masked(x, summed, 0), b.masked(y, summed, 0)
+    splits = {**x.splits, **y.splits}
+
+    def count(dims: Shape) -> int:
+        return math.prod(local_sizes(dims, splits))
+
+    def moving(have: Shape, want: Shape) -> int:
+        old, new = ([dim.name for dim in dims if count(Shape(dim)) > 1] for dims in (have, want))
+        return 0 if old == new else count(have) * (1 if old[-1] == new[-1] else _STRIDED_COST)
+
+    def cost(plan: _Plan) -> int:
+        operands = moving(plan.left.shape, plan.left_order) + moving(
+            plan.right.shape, plan.right_order
+        )
+        return operands + moving(plan.result_order, out)
+
+    # XLA's fast CPU matmul takes no transposed left operand, and falls back to one half as fast.
+    on_cpu = b.platform == "CPU"
+    plans = [
+        _Plan(
+            left,
+            right,
+            guide.shape & x.shape & y.shape & out,
+            left.shape - right.shape,
+            guide.shape - out,
+            right.shape - left.shape,
+            swap_left,
+            swap_right,
+        )
+        for (left, right), guide, swap_left, swap_right in itertools.product(
+            [(x, y), (y, x)], [x, y], [False] if on_cpu else [False, True], [False, True]
+        )
+    ]
+    plan = min(plans, key=cost)
+    left, right = (
+        b.transposed(plan.left, plan.left_order),
+        b.transposed(plan.right, plan.right_order),
+    )
+    if on_cpu and moving(plan.left.shape, plan.left_order) > plan.left.size:
+        left = b.emit(_materialized, [left], left.shape, splits)
+
+    sizes = tuple(map(count, (plan.batch, plan.rows, plan.inner, plan.columns)))
+    return b.emit(
+        _matmul,
+        [left, right],
+        plan.result_order,
+        splits,
+        partial=partial_over(summed, splits, SUM),
+        flops=2 * math.prod(sizes),
+        sizes=sizes,
+        swaps=(plan.swap_left, plan.swap_right),
+        result=local_sizes(plan.result_order, splits),
+    )
+
+
+def _materialized(x: tf.Tensor) -> tf.Tensor:
+    """Stops XLA from folding the transposition before it back into the matmul."""
+    return xla.optimization_barrier(x)[0]
+
+
+def _matmul(
+    left: tf.Tensor,
+    right: tf.Tensor,
+    sizes: tuple[int, int, int, int],
+    swaps: tuple[bool, bool],
+    result: tuple[int, ...],
+) -> tf.Tensor:
+    batch, rows, inner, columns = sizes
+    lead = [batch] if batch > 1 else []
+    left = tf.reshape(left, lead + ([inner, rows] if swaps[0] else [rows, inner]))
+    right = tf.reshape(right, lead + ([columns, inner] if swaps[1] else [inner, columns]))
+    return tf.reshape(tf.matmul(left, right, *swaps), result)

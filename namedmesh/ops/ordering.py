@@ -1,0 +1,129 @@
+"""Top-k, argmax and cumulative sums. Over a split dimension only candidates or totals move."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import tensorflow as tf
+
+from namedmesh.core.builder import Builder, Kernel
+from namedmesh.core.dimensions import Dimension, DimLike, Shape
+from namedmesh.core.dtypes import require
+from namedmesh.core.errors import Error
+from namedmesh.core.graph import Node, apply, apply_many, require_tensor
+from namedmesh.core.op import Op
+from namedmesh.core.primitives import cast, renamed, widened
+from namedmesh.core.reducers import SUM, lowest
+from namedmesh.core.sharding import Sharded, Split, Splits, local_sizes, restricted
+from namedmesh.core.tensor import Tensor
+from namedmesh.core.windows import squeezed
+from namedmesh.ops.gather import scattered
+
+
+@dataclass(frozen=True)
+class TopK(Op):
+    name: str
+    k: Dimension
+
+    def lower(self, b: Builder, node: Node, inputs: Sequence[Sharded]) -> Sequence[Sharded]:
+        (x,) = inputs
+        dim, others = x.shape[self.name], x.shape - self.name
+        # Padding comes last, so it loses a tie even against a real minus infinity.
+        x = b.transposed(b.masked(x, Shape(dim), lowest(x.dtype)), others + dim)
+        split = x.splits.get(self.name)
+        if split is None:
+            return _best(b, _top_k, [x], others + self.k, x.splits)
+        count = min(self.k.size, split.local) * split.parts
+        rest = {name: each for name, each in x.splits.items() if name != self.name}
+        spread = {**rest, self.name: Split(split.axes, split.parts, count)}
+        values, local = _best(b, _top_k, [x], others + dim.resized(count), spread)
+        candidates = values, b.map(tf.add, local, b.offset(split))
+        return _best(b, _top_k_of, [b.reshard(c, rest) for c in candidates], others + self.k, rest)
+
+    def gradient(self, node: Node, index: int, dy: Tensor) -> Tensor:
+        shape = node.inputs[0].shape
+        return scattered(dy, node.outputs[1], shape[self.name], shape)
+
+
+def _best(
+    b: Builder, kernel: Kernel, inputs: Sequence[Sharded], shape: Shape, splits: Splits
+) -> list[Sharded]:
+    sizes, dtypes = local_sizes(shape, splits), (inputs[0].dtype, tf.int32)
+    raw = b.call(
+        kernel, [x.value for x in inputs], [(sizes, dtype) for dtype in dtypes], k=sizes[-1]
+    )
+    kept = restricted(splits, shape)
+    return [Sharded(value, shape, dtype, kept) for value, dtype in zip(raw, dtypes, strict=True)]
+
+
+def _top_k(x: tf.Tensor, k: int) -> tuple[tf.Tensor, tf.Tensor]:
+    # XLA ranks -0.0 below 0.0, and its fast path takes two axes.
+    flat = tf.reshape(tf.where(x == 0, tf.zeros([], x.dtype), x), [-1, x.shape[-1]])
+    values, indices = (tf.reshape(each, [*x.shape[:-1], k]) for each in tf.math.top_k(flat, k))
+    return values, indices
+
+
+def _top_k_of(x: tf.Tensor, indices: tf.Tensor, k: int) -> tuple[tf.Tensor, tf.Tensor]:
+    values, places = _top_k(x, k)
+    return values, tf.gather(indices, places, batch_dims=x.shape.rank - 1, axis=-1)
+
+
+def top_k(x: Tensor, reduced_dim: DimLike, k_dim: Dimension) -> tuple[Tensor, Tensor]:
+    """The largest values and their indices, best first, ties to the lower index.
+
+    `k_dim` stands where `reduced_dim` was.
+    """
+    dim = require_tensor(x).shape[reduced_dim]
+    require("real", x)
+    shape = x.shape.replace(dim, [k_dim])
+    if k_dim.size > dim.size:
+        raise Error(f"cannot take the best {k_dim} of {dim}.")
+    if k_dim.name == dim.name:
+        dim = dim.derive(x.shape.fresh(f"{dim.name}_source"))
+        x = renamed(x, x.shape.replace(k_dim.name, [dim]))
+    values, indices = apply_many(TopK(dim.name, k_dim), [x], [(shape, x.dtype), (shape, tf.int32)])
+    return values, indices
+
+
+def argmax(x: Tensor, dim: DimLike) -> Tensor:
+    """The index of the largest value, the lowest on a tie."""
+    best = Dimension(require_tensor(x).shape.fresh("best"), 1)
+    return squeezed(top_k(x, dim, best)[1], Shape(best))
+
+
+@dataclass(frozen=True)
+class CumSum(Op):
+    name: str
+    exclusive: bool
+    reverse: bool
+
+    def compute(self, b: Builder, out: Tensor, splits: Splits, *xs: Sharded) -> Sharded:
+        dim = out.shape[self.name]
+        x = b.masked(xs[0], Shape(dim), 0)
+        how = {"axis": x.axis(self.name), "exclusive": self.exclusive, "reverse": self.reverse}
+        local = b.emit(tf.cumsum, [x], x.shape, splits, **how)
+        split = splits.get(self.name)
+        if split is None:
+            return local
+        # Each processor adds the totals of those before it.
+        parts = dim.resized(split.parts)
+        spread = {**splits, self.name: split._replace(padded=split.parts)}
+        shape = x.shape.replace(dim, [parts])
+        total = b.emit(tf.reduce_sum, [x], shape, spread, axis=how["axis"], keepdims=True)
+        totals = b.reshard(total, {name: splits[name] for name in splits if name != self.name})
+        starts = b.map(tf.multiply, b.indices(parts, {}), y=split.local)
+        compare = tf.greater if self.reverse else tf.less
+        earlier = b.map(compare, starts, b.offset(split), dtype=tf.bool)
+        return b.map(tf.add, local, b.reduce(b.select(earlier, totals, 0), Shape(parts), SUM))
+
+    def gradient(self, node: Node, index: int, dy: Tensor) -> Tensor:
+        return cumsum(dy, self.name, self.exclusive, not self.reverse)
+
+
+def cumsum(x: Tensor, dim: DimLike, exclusive: bool = False, reverse: bool = False) -> Tensor:
+    """Running sums along `dim`: without the element itself if `exclusive`, from the end if `reverse`."""
+    wide = widened(x)
+    require("numeric", x)
+    op = CumSum(x.shape[dim].name, exclusive, reverse)
+    return cast(apply(op, [wide], x.shape, wide.dtype), x.dtype)

@@ -1,0 +1,143 @@
+"""Random numbers that are the same under every layout: a hash of a key and each element's index."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import tensorflow as tf
+
+from namedmesh.core.builder import Builder
+from namedmesh.core.dimensions import DimsLike, Shape, is_integer
+from namedmesh.core.dtypes import DType, DTypeLike, accumulator, as_dtype, require
+from namedmesh.core.errors import Error
+from namedmesh.core.graph import apply, current_graph, require_tensor
+from namedmesh.core.op import Op
+from namedmesh.core.primitives import broadcast, cast, constant, elementwise, where
+from namedmesh.core.random_keys import next_draw
+from namedmesh.core.sharding import Sharded, Splits
+from namedmesh.core.tensor import Operand, Tensor
+
+Seed = int | Tensor | None
+
+
+@dataclass(frozen=True)
+class RandomBits(Op):
+    """Uniform in [0, 1), in steps of 2^-bits. The input is a key: one in all, or one a row."""
+
+    bits: int
+
+    def compute(self, b: Builder, out: Tensor, splits: Splits, *xs: Sharded) -> Sharded:
+        (key,) = xs
+        index = b.constant(0, tf.uint64)
+        for dim in out.shape - key.shape:
+            index = b.map(_next_digit, index, b.indices(dim, splits), base=dim.size)
+        return b.map(
+            _fraction, b.map(_mixed, key, index), dtype=out.dtype, bits=self.bits, of=out.dtype
+        )
+
+
+def _u64(value: int) -> tf.Tensor:
+    return tf.constant(value, tf.uint64)
+
+
+def _next_digit(index: tf.Tensor, digit: tf.Tensor, base: int) -> tf.Tensor:
+    return index * _u64(base) + tf.cast(digit, tf.uint64)
+
+
+def _mixed(key: tf.Tensor, counter: tf.Tensor) -> tf.Tensor:
+    """Output number `counter` of the SplitMix64 generator (Steele, Lea and Flood) seeded with `key`."""
+    z = key + (counter + _u64(1)) * _u64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        z = tf.bitwise.bitwise_xor(z, tf.bitwise.right_shift(z, _u64(shift))) * _u64(factor)
+    return tf.bitwise.bitwise_xor(z, tf.bitwise.right_shift(z, _u64(31)))
+
+
+def _fraction(z: tf.Tensor, bits: int, of: DType) -> tf.Tensor:
+    whole = tf.cast(tf.bitwise.right_shift(z, _u64(64 - bits)), tf.int32 if bits < 32 else tf.int64)
+    return tf.cast(tf.cast(whole, accumulator(of)) * 2.0**-bits, of)
+
+
+def _folded(key: Tensor, counter: Tensor | int) -> Tensor:
+    counter = cast(cast(counter, tf.int64), tf.uint64) if isinstance(counter, Tensor) else counter
+    return elementwise(_mixed, [key, counter], kind="integer")
+
+
+def _significant_bits(dtype: DType) -> int:
+    return {tf.bfloat16: 8, tf.float16: 11, tf.float32: 24, tf.float64: 53}[dtype]
+
+
+def _fractions(shape: Shape, dtype: DType, seed: Seed, bits: int) -> Tensor:
+    key, draw = next_draw("call" if seed is None else "seed")
+    for counter in (draw, *current_graph().iterations):
+        key = _folded(key, counter)
+    if isinstance(seed, Tensor):
+        require("integer", seed)
+        shape.select(seed.shape)
+        key = _folded(key, seed)
+    elif seed is not None:
+        if not is_integer(seed):
+            raise Error(f"the seed must be an integer or a tensor of them, not {seed!r}.")
+        key = _folded(key, int(seed) % 2**64)
+    return apply(RandomBits(bits), [key], shape, dtype)
+
+
+def _float_type(dtype: DTypeLike) -> DType:
+    dtype = as_dtype(dtype)
+    if not dtype.is_floating:
+        raise Error(f"draws floating-point numbers, not {dtype.name}. Use floor and cast.")
+    return dtype
+
+
+def random_uniform(
+    shape: DimsLike,
+    minval: Operand = 0.0,
+    maxval: Operand = 1.0,
+    dtype: DTypeLike = "float32",
+    seed: Seed = None,
+) -> Tensor:
+    """Uniform from `minval` up to `maxval`: new in each call, unless a `seed` is given.
+
+    A seed with dimensions gives each row numbers that depend on its own seed alone.
+    """
+    dtype = _float_type(dtype)
+    return (
+        _fractions(Shape(shape), dtype, seed, _significant_bits(dtype)) * (maxval - minval) + minval
+    )
+
+
+def open_uniform(shape: Shape, dtype: DType, seed: Seed) -> Tensor:
+    """Uniform and symmetric, strictly between 0 and 1."""
+    bits = _significant_bits(dtype) - 1
+    return _fractions(shape, dtype, seed, bits) + 2.0 ** -(bits + 1)
+
+
+def random_normal(
+    shape: DimsLike,
+    mean: Operand = 0.0,
+    stddev: Operand = 1.0,
+    dtype: DTypeLike = "float32",
+    seed: Seed = None,
+) -> Tensor:
+    """Normal numbers. `seed` is as for `random_uniform`."""
+    dtype = _float_type(dtype)
+    uniform = open_uniform(Shape(shape), accumulator(dtype), seed)
+    return cast(elementwise(tf.math.ndtri, [uniform]), dtype) * stddev + mean
+
+
+def dropout(
+    x: Tensor, rate: float | Tensor, noise_shape: DimsLike | None = None, seed: Seed = None
+) -> Tensor:
+    """Zeroes each element with probability `rate`, and scales the rest to keep the mean.
+
+    The choice is shared along dimensions that `noise_shape` leaves out.
+    """
+    require("floating-point", require_tensor(x))
+    if not isinstance(rate, Tensor):
+        if not 0 <= rate < 1:
+            raise Error(f"the rate must be at least 0 and less than 1, not {rate!r}.")
+        if rate == 0:
+            return x
+    rate = cast(rate, tf.float32) if isinstance(rate, Tensor) else constant(float(rate))
+    shape = x.shape if noise_shape is None else x.shape.select(noise_shape)
+    kept = random_uniform(shape, seed=seed) >= rate
+    return broadcast(where(kept, x / cast(1 - rate, x.dtype), 0), x.shape)

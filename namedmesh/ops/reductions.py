@@ -1,0 +1,95 @@
+"""Reductions over one or several dimensions (None is all), and softmax."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from namedmesh.core.arithmetic import log
+from namedmesh.core.dimensions import DimsLike
+from namedmesh.core.dtypes import require
+from namedmesh.core.primitives import (
+    cast,
+    reduce_sum,
+    reduced_shape,
+    reduction,
+    stop_gradient,
+    where,
+    widened,
+    with_gradient,
+)
+from namedmesh.core.reducers import ALL, ANY, MAX, MIN
+from namedmesh.core.tensor import Tensor
+from namedmesh.ops.elementwise import exp, is_finite, maximum
+
+
+def reduce_mean(x: Tensor, reduced_dim: DimsLike | None = None) -> Tensor:
+    """The mean. Integers and booleans give float32."""
+    count = reduced_shape(x, reduced_dim).size
+    if x.dtype.is_integer or x.dtype.is_bool:
+        x = cast(x, "float32")
+    return cast(reduce_sum(widened(x), reduced_dim) / count, x.dtype)
+
+
+def _shared_by_ties(dy: Tensor, y: Tensor, x: Tensor) -> Tensor:
+    chosen = x == y
+    ties = reduce_sum(cast(chosen, widened(dy).dtype), x.shape - y.shape)
+    return where(chosen, cast(widened(dy) / ties, dy.dtype), 0)
+
+
+def reduce_max(x: Tensor, reduced_dim: DimsLike | None = None) -> Tensor:
+    """The largest value. Ties share the gradient evenly."""
+    return reduction(MAX, x, reduced_dim, _shared_by_ties, "real")
+
+
+def reduce_min(x: Tensor, reduced_dim: DimsLike | None = None) -> Tensor:
+    """The smallest value. Ties share the gradient evenly."""
+    return reduction(MIN, x, reduced_dim, _shared_by_ties, "real")
+
+
+def reduce_any(x: Tensor, reduced_dim: DimsLike | None = None) -> Tensor:
+    """Whether any is true."""
+    return reduction(ANY, x, reduced_dim, None, "boolean")
+
+
+def reduce_all(x: Tensor, reduced_dim: DimsLike | None = None) -> Tensor:
+    """Whether all are true."""
+    return reduction(ALL, x, reduced_dim, None, "boolean")
+
+
+def _finite_or_zero(x: Tensor) -> Tensor:
+    return where(is_finite(x), x, 0)
+
+
+def safe_max(x: Tensor, dims: DimsLike | None) -> Tensor:
+    """A constant to subtract before `exp`, so that it cannot overflow."""
+    require("floating-point", x)
+    return _finite_or_zero(reduce_max(stop_gradient(x), dims))
+
+
+def log_sum_exp_of_shifted(x: Tensor, dims: DimsLike | None) -> Tensor:
+    """For x that has had its `safe_max` taken off. The gradient recomputes the exponentials."""
+    total = log(reduce_sum(exp(x), dims))
+    return with_gradient(total, x, lambda dy, y: dy * exp(x - _finite_or_zero(y)))
+
+
+def reduce_logsumexp(x: Tensor, reduced_dim: DimsLike | None = None) -> Tensor:
+    """log(sum(exp(x))), without overflow."""
+    wide = widened(x)
+    top = safe_max(wide, reduced_dim)
+    return cast(log_sum_exp_of_shifted(wide - top, reduced_dim) + top, x.dtype)
+
+
+def log_softmax(x: Tensor, dim: DimsLike) -> Tensor:
+    """x - logsumexp(x)"""
+    wide = widened(x)
+    shifted = wide - safe_max(wide, dim)
+    return cast(shifted - _finite_or_zero(log_sum_exp_of_shifted(shifted, dim)), x.dtype)
+
+
+def softmax(x: Tensor, dim: DimsLike) -> Tensor:
+    """exp(x) / sum(exp(x)). Where every x is minus infinity it gives zeros."""
+    wide, dims = widened(x), reduced_shape(x, dim)
+    powers = exp(wide - safe_max(wide, dims))
+    tiny = np.finfo(wide.dtype.as_numpy_dtype).tiny
+    y = powers * (1 / maximum(reduce_sum(powers, dims), tiny))
+    return cast(with_gradient(y, wide, lambda dy, y: y * (dy - reduce_sum(dy * y, dims))), x.dtype)

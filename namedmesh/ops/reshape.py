@@ -1,0 +1,107 @@
+"""Changes of name, order and grouping."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import tensorflow as tf
+
+from namedmesh.core.builder import Builder
+from namedmesh.core.dimensions import Dimension, DimLike, DimsLike, Shape
+from namedmesh.core.errors import Error
+from namedmesh.core.graph import Node, apply, require_tensor
+from namedmesh.core.op import Op
+from namedmesh.core.primitives import broadcast, renamed
+from namedmesh.core.sharding import Sharded, Split, axes_of, local_sizes
+from namedmesh.core.tensor import Tensor
+
+
+class Reshape(Op):
+    def lower(self, b: Builder, node: Node, inputs: Sequence[Sharded]) -> Sequence[Sharded]:
+        """A run of dimensions stays split where cutting its first one cuts its image's likewise."""
+        (x,) = inputs
+        old_shape, new_shape = node.inputs[0].shape, node.outputs[0].shape
+        wished = b.choose_splits(new_shape)
+        old_splits: dict[str, Split] = {}
+        new_splits: dict[str, Split] = {}
+        runs = list(_runs(old_shape, new_shape))
+        for prefer_present in (True, False):
+            for old, new in runs:
+                split = x.splits.get(old[0].name) if prefer_present else wished.get(new[0].name)
+                taken = axes_of(old_splits)
+                if split is None or old[0].name in old_splits or set(split.axes) & set(taken):
+                    continue
+                if len(old) == len(new) == 1:
+                    old_splits[old[0].name] = new_splits[new[0].name] = split
+                elif old[0].size % split.parts == 0 and new[0].size % split.parts == 0:
+                    old_splits[old[0].name] = split._replace(padded=old[0].size)
+                    new_splits[new[0].name] = split._replace(padded=new[0].size)
+        x = b.reshard(x, old_splits)
+        # Runs keep their physical order, as long as each lies together.
+        runs.sort(key=lambda run: x.axis(run[0][0].name))
+        old_order = Shape([dim for old, _ in runs for dim in old])
+        new_order = Shape([dim for _, new in runs for dim in new])
+        x = b.transposed(x, old_order + (old_shape - old_order))
+        shape = new_order + (new_shape - new_order)
+        sizes = local_sizes(shape, new_splits)
+        return [b.emit(_reshape, [x], shape, new_splits, fusible=True, sizes=sizes)]
+
+    def gradient(self, node: Node, index: int, dy: Tensor) -> Tensor:
+        return reshape(dy, node.inputs[0].shape)
+
+
+def _reshape(x: tf.Tensor, sizes: tuple[int, ...]) -> tf.Tensor:
+    return tf.reshape(x, sizes)
+
+
+def _runs(old: Shape, new: Shape) -> Iterator[tuple[Shape, Shape]]:
+    """The shortest runs of old and new dimensions that hold the same elements, less sizes of 1."""
+    olds, news = ([dim for dim in reversed(shape) if dim.size > 1] for shape in (old, new))
+    while olds:
+        source, image = Shape(olds.pop()), Shape(news.pop())
+        while source.size != image.size:
+            if source.size < image.size:
+                source += olds.pop()
+            else:
+                image += news.pop()
+        yield source, image
+    for dim in old & new:
+        if dim.size == 1 and dim in new:
+            yield Shape(dim), Shape(dim)
+
+
+def reshape(x: Tensor, shape: DimsLike) -> Tensor:
+    """The same elements, in row-major order of the logical dimensions, in another shape."""
+    target = require_tensor(x).shape.resolve(shape)
+    if target.size != x.shape.size:
+        raise Error(f"{x.shape} has {x.shape.size} elements, but {target} has {target.size}.")
+    return apply(Reshape(), [x], target, x.dtype)
+
+
+def transpose(x: Tensor, shape: DimsLike) -> Tensor:
+    """`x` with another logical order. No data moves."""
+    order = require_tensor(x).shape.select(shape)
+    if len(order) != len(x.shape):
+        raise Error(f"{order} leaves out {x.shape - order} of {x.shape}.")
+    return broadcast(x, order)
+
+
+def rename_dimension(x: Tensor, old: DimLike, new: DimLike) -> Tensor:
+    """`x` with `old` called `new`, which is a name or a dimension of the same size."""
+    old = require_tensor(x).shape[old]
+    new = Dimension(new, old.size) if isinstance(new, str) else new
+    shape = x.shape.replace(old, [new])
+    if new.size != old.size:
+        raise Error(f"{old} in {x.shape} cannot become {new}: the sizes differ.")
+    return renamed(x, shape)
+
+
+def replace_dimensions(x: Tensor, old: DimsLike, new: DimsLike) -> Tensor:
+    """Reshapes the dimensions `old`, in that order, into `new`, which stand where the first did."""
+    olds = require_tensor(x).shape.select(old)
+    if not olds:
+        raise Error("needs a dimension to replace. To add one, use broadcast.")
+    others = x.shape - olds[1:]
+    return reshape(
+        transpose(x, others.replace(olds[0], olds)), others.replace(olds[0], x.shape.resolve(new))
+    )

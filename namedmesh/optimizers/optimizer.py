@@ -1,0 +1,107 @@
+"""Optimizers: a chain of update rules and a learning rate."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from namedmesh.core import scopes
+from namedmesh.core.errors import Error
+from namedmesh.core.graph import current_graph
+from namedmesh.core.primitives import broadcast, cast, widened
+from namedmesh.core.tensor import Tensor
+from namedmesh.core.variables import Patterns, read, variable_gradients
+from namedmesh.ops.variables import assign, assign_add, get_variable
+from namedmesh.optimizers.rules import (
+    ByName,
+    Rule,
+    add_weight_decay,
+    clip_by_global_norm,
+    scale_by_adam,
+    with_momentum,
+)
+from namedmesh.optimizers.schedules import Schedule
+
+LearningRate: TypeAlias = float | Tensor | Schedule
+
+
+class Optimizer:
+    """Passes gradients through `rules`, then steps against the result times the learning rate.
+
+    Its state is variables under `name/`. Optimizers with one name share `name/step`, from which
+    a schedule is read.
+    """
+
+    def __init__(
+        self, rules: Sequence[Rule], learning_rate: LearningRate, name: str = "optimizer"
+    ) -> None:
+        if not (callable(learning_rate) or isinstance(learning_rate, Tensor) or learning_rate >= 0):
+            raise Error(f"the learning rate must be 0 or more, not {learning_rate!r}.")
+        self.rules = list(rules)
+        self.learning_rate = learning_rate
+        self.name = scopes.checked_name(name)
+
+    def minimize(self, loss: Tensor, variables: Patterns = None) -> None:
+        """One step for the trainable variables behind `loss` that match the glob patterns."""
+        self.apply_gradients(variable_gradients(loss, variables))
+
+    def apply_gradients(self, gradients: ByName) -> None:
+        """One step, from gradients by full variable name."""
+        declared = current_graph().root.variables
+        if unknown := [name for name in gradients if name not in declared]:
+            raise Error(f"this function has not asked for the variables {unknown}.")
+        stored = {name: read(declared[name]) for name in gradients}
+        values = {name: widened(x) for name, x in stored.items()}
+        directions: ByName = {
+            name: broadcast(cast(x, values[name].dtype), values[name].shape)
+            for name, x in gradients.items()
+        }
+        with scopes.entered(scopes.Entry(f"{self.name}/")):
+            step = get_variable("step", [], 0, "int32")
+            assign_add(step, 1)
+            for rule in self.rules:
+                directions = rule(directions, values)
+        rate = self.learning_rate
+        rate = rate(cast(step, "float32")) if callable(rate) else rate
+        for name, direction in directions.items():
+            change = direction * (cast(rate, direction.dtype) if isinstance(rate, Tensor) else rate)
+            assign(stored[name], cast(values[name] - change, stored[name].dtype))
+
+
+def _clipping(clip_norm: float | None) -> list[Rule]:
+    return [] if clip_norm is None else [clip_by_global_norm(clip_norm)]
+
+
+class SGD(Optimizer):
+    """Gradient descent, with momentum if asked."""
+
+    def __init__(
+        self,
+        learning_rate: LearningRate,
+        momentum: float = 0.0,
+        *,
+        clip_norm: float | None = None,
+        name: str = "optimizer",
+    ) -> None:
+        rules = _clipping(clip_norm) + ([with_momentum(momentum)] if momentum else [])
+        super().__init__(rules, learning_rate, name)
+
+
+class AdamW(Optimizer):
+    """Adam with decoupled weight decay, on the variables that match `decayed` (by default all)."""
+
+    def __init__(
+        self,
+        learning_rate: LearningRate = 1e-3,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        epsilon: float = 1e-8,
+        weight_decay: float = 0.01,
+        *,
+        decayed: Patterns = None,
+        clip_norm: float | None = None,
+        name: str = "optimizer",
+    ) -> None:
+        decay = [add_weight_decay(weight_decay, decayed)] if weight_decay else []
+        rules = [*_clipping(clip_norm), scale_by_adam(beta1, beta2, epsilon), *decay]
+        super().__init__(rules, learning_rate, name)

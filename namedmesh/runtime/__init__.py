@@ -1,0 +1,1 @@
+"""The mesh, and running per-processor programs on local devices."""

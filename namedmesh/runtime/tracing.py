@@ -1,0 +1,62 @@
+"""Runs a Python function once on placeholders, to get its named graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import optree
+import tensorflow as tf
+
+from namedmesh.core import scopes
+from namedmesh.core.errors import Error
+from namedmesh.core.graph import Graph
+from namedmesh.core.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A graph, and the structure of the results. Results that are not tensors are static."""
+
+    graph: Graph
+    structure: optree.PyTreeSpec
+    leaves: list[Any]
+
+    def results(self, tensors: Sequence[Tensor]) -> Any:
+        remaining = iter(tensors)
+        leaves = [next(remaining) if isinstance(leaf, Tensor) else leaf for leaf in self.leaves]
+        return self.structure.unflatten(leaves)
+
+
+def signature(leaf: Any) -> Any:
+    """What about an argument calls for a trace of its own."""
+    if isinstance(leaf, Tensor):
+        return leaf.shape, leaf.dtype, tuple(dim.ancestors for dim in leaf.shape)
+    if isinstance(leaf, np.ndarray | tf.Tensor | tf.Variable):
+        raise Error(
+            f"an argument is a bare array of shape {tuple(leaf.shape)}. "
+            'Name its dimensions with nm.tensor(array, "batch ...").'
+        )
+    try:
+        hash(leaf)
+    except TypeError:
+        raise Error(
+            f"an argument that is not a tensor is static, and must be hashable: {type(leaf).__name__} "
+            "is not. Pass tensors in tuples, lists, dicts or named tuples."
+        ) from None
+    # The repr tells 0.0 from -0.0, and finds NaN equal to itself.
+    return type(leaf), repr(leaf) if isinstance(leaf, float) else leaf
+
+
+def trace(fn: Callable[..., Any], structure: optree.PyTreeSpec, leaves: Sequence[Any]) -> Trace:
+    graph = Graph()
+    traced = [graph.parameter(x.shape, x.dtype) if isinstance(x, Tensor) else x for x in leaves]
+    arguments: Any = structure.unflatten(traced)
+    with graph.active(), scopes.entered(scopes.Entry()):
+        results, result_structure = optree.tree_flatten(fn(*arguments[0], **arguments[1]))
+    graph.results = [leaf for leaf in results if isinstance(leaf, Tensor)]
+    for y in graph.results:
+        graph.require_visible(y)
+    return Trace(graph, result_structure, results)

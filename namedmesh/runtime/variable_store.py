@@ -1,0 +1,94 @@
+"""The variables of a mesh."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, MutableMapping
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from namedmesh.core.dtypes import DType
+from namedmesh.core.errors import Error, suggestion
+from namedmesh.core.scopes import checked_name
+from namedmesh.core.tensor import Tensor, tensor
+from namedmesh.lowering.layout import Layout
+from namedmesh.runtime.executor import read_variable
+from namedmesh.runtime.placing import place, placed
+from namedmesh.runtime.processors import Processors
+from namedmesh.runtime.slices import Slices, Tiling, for_each_twin
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A `tf.Variable` for each processor. Those on one device share it if their slices agree."""
+
+    tiling: Tiling
+    dtype: DType
+    variables: list[tf.Variable]
+
+
+class VariableStore(MutableMapping[str, Tensor]):
+    """Full name to tensor. A tensor read from here keeps its value when the variable changes."""
+
+    def __init__(self, processors: Processors, layout: Layout) -> None:
+        self._processors = processors
+        self._layout = layout
+        self.stored: dict[str, Stored] = {}
+        # Compiled functions hold the storage, and must look again when some has gone.
+        self.deletions = 0
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self.stored:
+            raise KeyError(f'there is no variable "{name}".{suggestion(str(name), self.stored)}')
+        stored = self.stored[name]
+        values = read_variable(self._processors, stored.tiling.varies, stored.variables)
+        return Tensor(stored.tiling.shape, stored.dtype, data=Slices(stored.tiling, values))
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        """Takes a tensor or, for a variable that exists, an array in its logical order."""
+        known = self.stored.get(checked_name(name))
+        if known is None:
+            if not isinstance(value, Tensor):
+                raise Error(f'"{name}" is a new variable: name its dimensions with nm.tensor.')
+            self.put(name, placed(value, self._processors, self._layout))
+            return
+        shape = known.tiling.shape
+        if not isinstance(value, Tensor):
+            value = tensor(value, shape, known.dtype)
+        if not value.shape.same_dims(shape) or value.dtype != known.dtype:
+            raise Error(
+                f'the variable "{name}" is {known.dtype.name} {shape}, but the value is '
+                f"{value.dtype.name} {value.shape}. To change that, delete the variable first."
+            )
+        if value.shape != shape:
+            value = tensor(value.to_tf(shape), shape)
+        self.put(name, place(value, known.tiling, self._layout))
+
+    def put(self, name: str, slices: Slices) -> None:
+        """Stores slices, which for a variable that exists have its tiling."""
+        tiling, values = slices.tiling, slices.values
+        if name in self.stored:
+            variables = self.stored[name].variables
+            for_each_twin(self._processors, tiling.varies, lambda p: variables[p].assign(values[p]))
+        else:
+            made = for_each_twin(
+                self._processors, tiling.varies, lambda p: tf.Variable(values[p], trainable=False)
+            )
+            self.stored[name] = Stored(tiling, values[0].dtype, made)
+
+    def __delitem__(self, name: str) -> None:
+        del self.stored[name]
+        self.deletions += 1
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.stored
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.stored)
+
+    def __len__(self) -> int:
+        return len(self.stored)
+
+    def __repr__(self) -> str:
+        return repr({name: stored.tiling.shape for name, stored in self.stored.items()})

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import importlib
+import importlib.util
 import os
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 else:
     # TensorFlow takes seconds to import, and `namedmesh --help` does not need it.
     def __getattr__(name: str) -> Any:
+        if name.isidentifier() and importlib.util.find_spec(f"{__name__}.{name}"):
+            return importlib.import_module(f"{__name__}.{name}")
         if not name.startswith("_") or name == "__all__":
             api = importlib.import_module("namedmesh.api")
             globals().update({each: getattr(api, each) for each in ("__all__", *api.__all__)})

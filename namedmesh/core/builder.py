@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
 
 from namedmesh.core.dimensions import Dimension, Shape
 from namedmesh.core.dtypes import DType
@@ -148,6 +149,12 @@ class Builder(abc.ABC):
         )
         return replace(result, any_order=leader.any_order or len(leader.shape) < len(shape))
 
+    def materialized(self, x: Sharded) -> Sharded:
+        """Makes XLA's CPU backend compute `x` once, in this order, and not inside its users."""
+        if self.platform != "CPU":
+            return x
+        return self.emit(_barrier, [x], x.shape, x.splits, None, x.partial, fusible=True)
+
     def select(self, condition: Sharded, x: Sharded, fill: Any) -> Sharded:
         return self.map(tf.where, condition, x, self.constant(fill, x.dtype), dtype=x.dtype)
 
@@ -182,6 +189,10 @@ def _view(x: Sharded, shape: Shape, sizes: Sequence[int]) -> tuple[int, ...]:
 
 def _constant(value: Any, of: DType, text: str) -> tf.Tensor:
     return tf.constant(value, of)
+
+
+def _barrier(x: tf.Tensor) -> tf.Tensor:
+    return xla.optimization_barrier(x)[0]
 
 
 def _broadcast(x: tf.Tensor, view: tuple[int, ...], sizes: tuple[int, ...]) -> tf.Tensor:

@@ -13,7 +13,7 @@ from namedmesh.core.dimensions import Dimension, DimLike, Shape, is_integer
 from namedmesh.core.errors import Error
 from namedmesh.core.graph import Node, apply
 from namedmesh.core.op import Op
-from namedmesh.core.primitives import reduction, passed_on
+from namedmesh.core.primitives import passed_on, reduction
 from namedmesh.core.reducers import ANY, SUM, zero
 from namedmesh.core.sharding import Sharded
 from namedmesh.core.tensor import Tensor

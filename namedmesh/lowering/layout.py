@@ -53,7 +53,23 @@ def parse_mesh_shape(given: Pairs) -> Shape:
     return Shape([Dimension(axis, size) for axis, size in sizes.items()])
 
 
-def pairs_text(pairs: Iterable[tuple[str, Any]]) -> str:
+def parse_rules(given: Pairs) -> dict[str, tuple[str, ...]]:
+    """Each dimension's axes, from "batch:x+y,heads:z" or a list of pairs."""
+    rules: dict[str, tuple[str, ...]] = {}
+    for dim, text in _pairs(given, "layout", "batch:x,heads:y"):
+        parts = text if isinstance(text, list | tuple) else str(text).split("+")
+        axes = tuple(str(axis).strip() for axis in parts)
+        if not all(axis.isidentifier() for axis in axes):
+            raise Error(f'the rule for "{dim}" needs the names of mesh axes, not {text!r}.')
+        if len(set(axes)) < len(axes):
+            raise Error(f'the rule for "{dim}" names an axis twice: {"+".join(axes)}.')
+        if dim in rules:
+            raise Error(f'"{dim}" has two rules. For two axes write one: "{dim}:x+y".')
+        rules[dim] = axes
+    return rules
+
+
+def _pairs_text(pairs: Iterable[tuple[str, Any]]) -> str:
     return ",".join(f"{name}:{value}" for name, value in pairs)
 
 
@@ -62,33 +78,23 @@ class Layout:
 
     def __init__(self, mesh_shape: Pairs = "", rules: Pairs = "") -> None:
         self.mesh_shape = parse_mesh_shape(mesh_shape)
-        self.rules: dict[str, tuple[str, ...]] = {}
-        for dim, given in _pairs(rules, "layout", "batch:x,heads:y"):
-            if dim in self.rules:
-                raise Error(f'"{dim}" has two rules. For two axes write one: "{dim}:x+y".')
-            self.rules[dim] = self._checked_axes(dim, given)
+        self.rules = parse_rules(rules)
         self._ranks = {dim: rank for rank, dim in enumerate(self.rules)}
-
-    def _checked_axes(self, dim: str, given: Any) -> tuple[str, ...]:
-        parts = given if isinstance(given, list | tuple) else str(given).split("+")
-        axes = tuple(str(axis).strip() for axis in parts)
         known = self.mesh_shape.names
-        for axis in axes:
-            if axis not in known:
-                raise Error(
-                    f'the rule for "{dim}" names the axis "{axis}", but the mesh '
-                    f'"{self.mesh_text}" has no such axis.{suggestion(axis, known)}'
-                )
-            if axes.count(axis) > 1:
-                raise Error(f'the rule for "{dim}" names the axis "{axis}" twice.')
-        return axes
+        for dim, axes in self.rules.items():
+            for axis in axes:
+                if axis not in known:
+                    raise Error(
+                        f'the rule for "{dim}" names the axis "{axis}", but the mesh '
+                        f'"{self.mesh_text}" has no such axis.{suggestion(axis, known)}'
+                    )
 
     @property
     def mesh_text(self) -> str:
-        return pairs_text(zip(self.mesh_shape.names, self.mesh_shape.sizes, strict=True))
+        return _pairs_text(zip(self.mesh_shape.names, self.mesh_shape.sizes, strict=True))
 
     def __str__(self) -> str:
-        return pairs_text((dim, "+".join(axes)) for dim, axes in self.rules.items())
+        return _pairs_text((dim, "+".join(axes)) for dim, axes in self.rules.items())
 
     def parts(self, axes: Iterable[str]) -> int:
         return math.prod(self.mesh_shape[axis].size for axis in axes)

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import tensorflow as tf
 
-from namedmesh.core.builder import CHECK_PASSED
-from namedmesh.core.dimensions import Shape
 from namedmesh.core.graph import Graph, Node
-from namedmesh.core.reducers import MAX, SUM
+from namedmesh.core.reducers import SUM
 from namedmesh.core.sharding import Partial, Sharded, Splits, axes_of
 from namedmesh.core.tensor import Tensor
+from namedmesh.lowering.commits import Commits
 from namedmesh.lowering.layout import Layout
-from namedmesh.lowering.program import ALL_REDUCE, Program
+from namedmesh.lowering.program import Program
 from namedmesh.lowering.program_builder import ProgramBuilder
 
 
@@ -46,16 +44,11 @@ class Lowering:
         self.inputs = [*graph.parameters, *graph.random_keys.values(), *self.constants]
         arguments = [self._declare(x) for x in self.inputs]
         variables = {name: self._declare(x) for name, x in graph.entry_values.items()}
+        self._commits = Commits(b, {graph.values[name]: variables[name] for name in graph.assigned})
         self._lower_nodes(graph, needed)
         outputs = [self._delivered(y, layout.splits(y.shape)).value for y in graph.results]
-        updates = {
-            name: self._delivered(graph.values[name], variables[name].splits)
-            for name in graph.assigned
-        }
-        if updates and b.frame.checks:
-            passed = self._all_checks_passed()
-            for name, new in updates.items():
-                updates[name] = b.map(tf.where, passed, new, variables[name], dtype=new.dtype)
+        news = {name: graph.values[name] for name in graph.assigned}
+        updates = {name: self._commits.stored(y, self._lowered[y]) for name, y in news.items()}
 
         block, checks = b.frame.block, b.frame.checks
         block.results = [*outputs, *(c.flag for c in checks), *(x.value for x in updates.values())]
@@ -78,16 +71,6 @@ class Lowering:
 
     def _delivered(self, y: Tensor, splits: Splits) -> Sharded:
         return self._builder.transposed(self._builder.reshard(self._lowered[y], splits), y.shape)
-
-    def _all_checks_passed(self) -> Sharded:
-        b = self._builder
-        flags = [Sharded(check.flag, Shape(), tf.int64, {}) for check in b.frame.checks]
-        worst = functools.reduce(lambda x, y: b.map(tf.maximum, x, y), flags)
-        axes = tuple(axis for axis in self.layout.mesh_shape.names if axis in worst.value.varies)
-        if axes:
-            b.location = b.frame.checks[0].location._replace(call="checks")
-            worst = replace(worst, value=b.collective(ALL_REDUCE, axes, worst.value, reducer=MAX))
-        return b.map(tf.equal, worst, b.constant(CHECK_PASSED, tf.int64), dtype=tf.bool)
 
     def _lower_body(self, body: Graph, carried: Sequence[Sharded]) -> list[Sharded]:
         self._lowered.update(zip(body.parameters, carried, strict=True))
@@ -114,7 +97,8 @@ class Lowering:
                 # Waiting with a sum that is to be scattered would keep the whole of it alive.
                 far_ok = own == result.splits
                 keep = pending and _feeds_a_sum(y, users[y], node.sweep, far_ok)
-                self._lowered[y] = result if keep else b.reshard(result, own)
+                result = result if keep else b.reshard(result, own)
+                self._lowered[y] = self._commits.as_read(y, result)
 
     def _lower_node(
         self, node: Node, users: Mapping[Tensor, list[Node | None]]

@@ -7,7 +7,6 @@ import math
 from typing import NamedTuple
 
 import tensorflow as tf
-from tensorflow.compiler.tf2xla.python import xla
 
 from namedmesh.core.builder import Builder
 from namedmesh.core.dimensions import Shape
@@ -87,8 +86,8 @@ def contract(b: Builder, x: Sharded, y: Sharded, out: Shape) -> Sharded:
         b.transposed(plan.left, plan.left_order),
         b.transposed(plan.right, plan.right_order),
     )
-    if on_cpu and moving(plan.left.shape, plan.left_order) > plan.left.size:
-        left = b.emit(_materialized, [left], left.shape, splits)
+    if moving(plan.left.shape, plan.left_order) > plan.left.size:
+        left = b.materialized(left)
 
     sizes = tuple(map(count, (plan.batch, plan.rows, plan.inner, plan.columns)))
     return b.emit(
@@ -102,11 +101,6 @@ def contract(b: Builder, x: Sharded, y: Sharded, out: Shape) -> Sharded:
         swaps=(plan.swap_left, plan.swap_right),
         result=local_sizes(plan.result_order, splits),
     )
-
-
-def _materialized(x: tf.Tensor) -> tf.Tensor:
-    """Stops XLA from folding the transposition before it back into the matmul."""
-    return xla.optimization_barrier(x)[0]
 
 
 def _matmul(

@@ -1,0 +1,143 @@
+"""Times one training step in namedmesh and its peers, after checking that their losses agree.
+
+Every system runs in a process of its own. They take turns step by step, so that a slow spell of
+the machine falls on all alike, and only one is ever at work.
+"""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+import os
+import platform
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from problem import SPLIT_DIMS, Problem
+
+HERE = Path(__file__).parent
+REQUIREMENTS = {
+    "jax": ["jax"],
+    "torch": ["torch==2.13.0", "numpy"],
+    "mtf": ["mesh-tensorflow==0.1.21", "tensorflow-cpu==2.12.1"],
+}
+LAYOUTS = ["|", "x:2|batch:x", "x:2|heads:x,ff:x,vocab:x"]
+VARIANTS = {
+    "namedmesh": [f"{style}|{layout}" for style in ("library", "einsum") for layout in LAYOUTS],
+    "jax": list(SPLIT_DIMS),
+    "torch": ["eager", "compile"],
+    "dtensor": list(SPLIT_DIMS),
+    "mtf": list(SPLIT_DIMS),
+}
+# TensorFlow turns its oneDNN kernels on by itself on some CPUs only. They help both peers.
+PEER_SETTINGS = {"dtensor": {"TF_ENABLE_ONEDNN_OPTS": "1"}, "mtf": {"TF_ENABLE_ONEDNN_OPTS": "1"}}
+CHECKED_STEPS, LOSS_TOLERANCE = 3, 1e-3
+
+
+def interpreter(system: str, options: argparse.Namespace) -> str:
+    """The Python of a peer's own environment, which is made on first use."""
+    if system not in REQUIREMENTS:
+        return sys.executable
+    folder = options.envs / system
+    python = str(folder / "bin" / "python")
+    if not (folder / "ready").exists():
+        print(f"Installing {' '.join(REQUIREMENTS[system])}", flush=True)
+        base = {"jax": options.jax_python, "mtf": options.mtf_python}.get(system, sys.executable)
+        subprocess.run([base, "-m", "venv", str(folder)], check=True)
+        subprocess.run([python, "-m", "pip", "install", "-q", *REQUIREMENTS[system]], check=True)
+        (folder / "ready").touch()
+    return python
+
+
+class Worker:
+    def __init__(self, system: str, variant: str, problem: Problem, options: argparse.Namespace):
+        self.system, self.variant, self.times = system, variant, []
+        self.log = options.envs / f"{system}.log"
+        script, sizes = HERE / f"with_{system}.py", json.dumps(dataclasses.asdict(problem))
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(
+                [interpreter(system, options), script, sizes, variant],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+                env={**os.environ, **PEER_SETTINGS.get(system, {})},
+            )
+        self.losses, (self.first_time, *_) = zip(
+            *(self.step() for _ in range(CHECKED_STEPS)), strict=True
+        )
+
+    def step(self) -> tuple[float, float]:
+        # Lets the last worker's threads stop spinning.
+        time.sleep(0.25)
+        print(file=self.process.stdin, flush=True)
+        reply = self.process.stdout.readline()
+        if not reply:
+            sys.exit(f"{self.system} {self.variant} failed: see {self.log}")
+        return json.loads(reply)
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.times)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--systems", nargs="+", default=list(VARIANTS), choices=list(VARIANTS))
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--sizes", type=json.loads, default={}, help='such as {"length": 512}')
+    parser.add_argument("--envs", type=Path, default=HERE.parent / ".envs")
+    parser.add_argument("--jax-python", default=sys.executable, help="the newest JAX needs 3.12")
+    parser.add_argument("--mtf-python", default=sys.executable, help="TensorFlow 2.12 needs 3.11")
+    options = parser.parse_args()
+    options.envs.mkdir(exist_ok=True)
+    problem = Problem(**options.sizes)
+
+    workers = []
+    for system in options.systems:
+        for variant in VARIANTS[system]:
+            workers.append(worker := Worker(system, variant, problem, options))
+            print(
+                f"{system} {variant}: losses {[round(loss, 4) for loss in worker.losses]}",
+                flush=True,
+            )
+            pairs = zip(worker.losses, workers[0].losses, strict=True)
+            if not all(abs(own - first) <= LOSS_TOLERANCE for own, first in pairs):
+                sys.exit(f"{system} {variant} computes another loss than {workers[0].system}.")
+    for _ in range(options.rounds):
+        for worker in workers:
+            worker.times.append(worker.step()[1])
+    for worker in workers:
+        worker.process.communicate()
+    summarize(problem, workers)
+
+
+def summarize(problem: Problem, workers: list[Worker]) -> None:
+    print(
+        f"\n{problem}, {problem.flops / 1e9:.0f} GFLOP; {os.cpu_count()} {platform.machine()} cores"
+    )
+    print(f"{'':45} {'median ms':>9} {'fastest':>8} {'GFLOP/s':>8} {'first step s':>12}")
+    for w in workers:
+        print(
+            f"{w.system + ' ' + w.variant:45} {w.median * 1e3:9.1f} {min(w.times) * 1e3:8.1f} "
+            f"{problem.flops / w.median / 1e9:8.0f} {w.first_time:12.1f}"
+        )
+    ours = [w for w in workers if w.system == "namedmesh"]
+    peers = [w for w in workers if w.system != "namedmesh"]
+    if ours:
+        library, einsum = (
+            min(w.median for w in ours if w.variant.startswith(style))
+            for style in ("library", "einsum")
+        )
+        print(f"\nBare einsums take {einsum / library:.2f}x the library's time.")
+    if ours and peers:
+        best = min(peers, key=lambda w: w.median)
+        print(f"namedmesh is {best.median / library:.2f}x as fast as {best.system} {best.variant}.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,3 @@
+from namedmesh.cli.main import main
+
+main()

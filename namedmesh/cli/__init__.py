@@ -1,0 +1,1 @@
+"""The `namedmesh` command. Nothing here imports TensorFlow before the flags have been checked."""

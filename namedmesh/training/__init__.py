@@ -1,0 +1,1 @@
+"""Gin-configured data, optimizers and the training loop."""

@@ -33,7 +33,7 @@ from namedmesh.core.graph import Graph
 from namedmesh.core.primitives import broadcast, cast, constant, reduce_sum, stop_gradient, where
 from namedmesh.core.scopes import scope
 from namedmesh.core.tensor import Tensor, placeholder, tensor
-from namedmesh.core.variables import variable_gradients
+from namedmesh.core.variables import reset_eager_state, variable_gradients
 from namedmesh.lowering.lowering import Lowering
 from namedmesh.ops import initializers
 from namedmesh.ops.control_flow import while_loop

@@ -1,4 +1,4 @@
-"""Gin files and bindings: read and checked for syntax at once, applied when the models are loaded."""
+"""Gin files and bindings: checked for syntax at once, applied when the models are loaded."""
 
 from __future__ import annotations
 
@@ -37,15 +37,25 @@ def _find(name: str) -> Path:
 
 def read(files: Sequence[str], bindings: Sequence[str]) -> list[Source]:
     sources = [(str(path), read_text(path)) for path in map(_find, files)]
-    sources += [(f"--gin_param {binding!r}", binding.strip()) for binding in bindings]
+    return sources + [(f"--gin_param {binding!r}", binding.strip()) for binding in bindings]
+
+
+def literals(sources: Sequence[Source]) -> dict[str, Any]:
+    """Checks the syntax, and returns the plain values that the sources are sure to bind."""
+    values: dict[str, Any] = {}
     for name, text in sources:
         try:
-            list(config_parser.ConfigParser(text, _SyntaxOnly()))
+            statements = list(config_parser.ConfigParser(text, _SyntaxOnly()))
         except (SyntaxError, tokenize.TokenError) as cause:
             raise Error(
                 f'{name}: {cause}. Write name.setting = value, with text in "quotes".'
             ) from None
-    return sources
+        for each in statements:
+            if isinstance(each, config_parser.IncludeStatement):
+                values.clear()
+            elif isinstance(each, config_parser.BindingStatement) and not each.scope:
+                values[f"{each.selector}.{each.arg_name}"] = each.value
+    return values
 
 
 def apply(sources: Sequence[Source], overrides: Mapping[str, Any]) -> None:

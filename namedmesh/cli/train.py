@@ -24,13 +24,15 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues) -> None:
     overrides = {}
-    if values.layout is not None:
-        parse_rules(values.layout)
-        overrides["layout"] = values.layout
     if values.mesh_shape is not None:
-        Layout(values.mesh_shape, values.layout or "")
-        overrides = {"mesh_shape": values.mesh_shape, "layout": values.layout or ""}
+        overrides = {"train.mesh_shape": values.mesh_shape, "train.layout": ""}
+    if values.layout is not None:
+        overrides["train.layout"] = values.layout
     sources = gin_config.read(values.gin_file or ["demo"], values.gin_param or [])
+    known = gin_config.literals(sources) | overrides
+    rules = parse_rules(known.get("train.layout") or "")
+    if isinstance(known.get("train.mesh_shape"), str):
+        Layout(known["train.mesh_shape"], rules)
     if not values.model_dir:
         raise flags.Error("--model_dir is required.")
     if os.path.isfile(values.model_dir):
@@ -39,5 +41,5 @@ def run(values: flags.FlagValues) -> None:
     start_tensorflow()
     from namedmesh.training.loop import train
 
-    gin_config.apply(sources, {f"train.{name}": value for name, value in overrides.items()})
+    gin_config.apply(sources, overrides)
     train(os.path.expanduser(values.model_dir))

@@ -61,9 +61,9 @@ def listed(given: DimsLike) -> list[DimLike]:
     """One dimension, several, or a space-separated string of names, as a list."""
     if isinstance(given, str):
         return list(given.replace(",", " ").split())
-    items = list(given) if isinstance(given, Iterable) else [given]
+    items: list[Any] = list(given) if hasattr(given, "__iter__") else [given]
     for item in items:
-        if not isinstance(item, Dimension | str):
+        if not isinstance(item, (Dimension, str)):
             raise Error(f"expected a Dimension or its name, not {item!r}. Axes have no numbers.")
     return items
 

@@ -50,7 +50,10 @@ def user_frames() -> tuple[FrameType, FrameType]:
     while frame.f_back is not None:
         file = frame.f_code.co_filename
         if file.startswith(_LIBRARY_FOLDERS):
-            entry = frame
+            # An operator goes by the name of the op behind it.
+            is_operator = frame.f_code.co_qualname.startswith("Tensor.__")
+            if not is_operator or entry.f_code.co_filename == __file__:
+                entry = frame
         elif frame.f_globals.get("__name__") not in ("contextlib", "collections.abc", "functools"):
             break
         frame = frame.f_back

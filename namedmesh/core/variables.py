@@ -12,7 +12,7 @@ from namedmesh.core.autodiff import backward, history, seed_of
 from namedmesh.core.dimensions import Shape
 from namedmesh.core.dtypes import DType
 from namedmesh.core.errors import Error, Location, suggestion
-from namedmesh.core.graph import Graph, apply, current_graph
+from namedmesh.core.graph import EAGER, Graph, apply, current_graph
 from namedmesh.core.primitives import Identity, passed_on, stop_gradient
 from namedmesh.core.random_keys import variable_keys
 from namedmesh.core.tensor import Tensor, tensor
@@ -111,6 +111,14 @@ def variable_gradients(loss: Tensor, variables: Patterns = None) -> dict[str, Te
     if not totals:
         raise Error("the loss has a gradient for no trainable variable.")
     return totals
+
+
+def reset_eager_state() -> None:
+    """Forgets the variables made outside `compile`, and starts the random draws there afresh."""
+    for table in (EAGER.variables, EAGER.values, EAGER.assigned):
+        table.clear()
+    EAGER.draws["call"] = 0
+    scopes.end_eager_step()
 
 
 def _current_value(graph: Graph, variable: Variable) -> Tensor:

@@ -32,7 +32,11 @@ class Window(Op):
         new = old.resized(node.outputs[0].shape[self.name].size)
         shape = x.shape.replace(old, [new])
         if self.name not in x.splits:
-            place = {"axis": x.axis(self.name), "start": self.start, "size": new.size}
+            place: dict[str, Any] = {
+                "axis": x.axis(self.name),
+                "start": self.start,
+                "size": new.size,
+            }
             return [b.emit(window_kernel, [x], shape, x.splits, fusible=True, **place)]
         split = b.choose_splits(node.inputs[0].shape.replace(old, [new]))[self.name]
         y = b.exchange(x, self.name, self.start, new, split)

@@ -81,12 +81,15 @@ class Transformer:
 
     def __call__(self, ids: Tensor, training: bool = False) -> Tensor:
         """For each position of `ids`, the logits of the next token."""
-        positions = creation.range(require_tensor(ids, "ids").shape["length"])
+        length = require_tensor(ids, "ids").shape["length"]
+        self._require_room(length)
+        positions = creation.range(length)
         rate = self.dropout_rate if training else 0.0
         return self._forward(ids, positions, [None] * self.layers, rate)[0]
 
     def initial_state(self, batch: DimsLike, length: Dimension) -> Caches:
         """Empty key and value caches with room for `length` positions."""
+        self._require_room(length)
         return [nn.KVCache.empty(batch, self.heads, length, self.kv, self.dtype)] * self.layers
 
     def step_fn(self, position: Tensor, tokens: Tensor, state: Caches) -> tuple[Tensor, Caches]:
@@ -114,6 +117,12 @@ class Transformer:
             eos_id=eos_id,
             **settings,
         )
+
+    def _require_room(self, length: Dimension) -> None:
+        if not self._rotary and length.size > self.max_length.size:
+            raise Error(
+                f"{length.size} positions are needed, but max_length is {self.max_length.size}."
+            )
 
     def _forward(
         self, ids: Tensor, positions: Tensor, caches: Caches, rate: float

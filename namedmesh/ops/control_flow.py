@@ -21,7 +21,7 @@ from namedmesh.core.tensor import Tensor
 
 @dataclass(frozen=True)
 class While(Op):
-    """Inputs: the values that `body` carries, of which the first says to go on, then those it reads."""
+    """Inputs: what `body` carries, of which the first says to go on, then what it reads."""
 
     body: Graph
     limit: int | None
@@ -93,20 +93,17 @@ def _like(olds: Sequence[Tensor], structure: optree.PyTreeSpec, results: Any) ->
     """The body's results, each checked against the value that it replaces."""
     several = isinstance(results, list | tuple) and len(results) == structure.num_children
     given: Any = list(results) if several else [results]
-    try:
-        news = structure.flatten_up_to(given)
-    except ValueError:
-        raise Error(
-            f"the body must return {structure}, not {optree.tree_structure(given)}."
-        ) from None
+    news, returned = optree.tree_flatten(given)
+    if returned.paths() != structure.paths():
+        raise Error(f"the body must return {structure}, not {returned}.")
     checked = []
     for position, (old, new) in enumerate(zip(olds, news, strict=True)):
         new = new if isinstance(new, Tensor) else constant(new, old.shape, old.dtype)
         current_graph().require_visible(new)
         if not new.shape.same_dims(old.shape) or new.dtype != old.dtype:
             raise Error(
-                f"carried value {position} enters the body as {old.dtype.name} {old.shape} but leaves "
-                f"as {new.dtype.name} {new.shape}. Broadcast or cast its first value."
+                f"carried value {position} enters the body as {old.dtype.name} {old.shape} "
+                f"but leaves as {new.dtype.name} {new.shape}. Broadcast or cast its first value."
             )
         checked.append(broadcast(new, old.shape))
     return checked

@@ -50,8 +50,8 @@ class Gather(Op):
         own = indices.shape - shared
         local, is_here = _local_indices(b, b.transposed(indices, shared + own), dim, splits)
         inputs = [b.transposed(table, shared + before + dim + after), local]
-        place = {"axis": len(shared) + len(before), "batch_dims": len(shared)}
-        rows = b.emit(tf.gather, inputs, shared + before + own + after, splits, **place)
+        shape, axis = shared + before + own + after, len(shared) + len(before)
+        rows = b.emit(tf.gather, inputs, shape, splits, axis=axis, batch_dims=len(shared))
         if self.name not in splits:
             return rows
         rows = b.select(is_here, rows, zero(rows.dtype))

@@ -18,7 +18,7 @@ _STRIDED_COST = 3
 
 
 class _Plan(NamedTuple):
-    """[batch, rows, inner] times [batch, inner, columns], either stored with its last two swapped."""
+    """[batch, rows, inner] times [batch, inner, columns]. Either may have its last two swapped."""
 
     left: Sharded
     right: Sharded
@@ -46,7 +46,7 @@ class _Plan(NamedTuple):
 
 
 def contract(b: Builder, x: Sharded, y: Sharded, out: Shape) -> Sharded:
-    """Sums the product over the dimensions that `out` lacks. The result is partial if any is split."""
+    """Sums the product over the dimensions that `out` lacks: partially, if any is split."""
     summed = x.shape - out
     x, y = b.masked(x, summed, 0), b.masked(y, summed, 0)
     splits = {**x.splits, **y.splits}

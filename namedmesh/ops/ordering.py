@@ -101,8 +101,16 @@ class CumSum(Op):
     def compute(self, b: Builder, out: Tensor, splits: Splits, *xs: Sharded) -> Sharded:
         dim = out.shape[self.name]
         x = b.masked(xs[0], Shape(dim), 0)
-        how = {"axis": x.axis(self.name), "exclusive": self.exclusive, "reverse": self.reverse}
-        local = b.emit(tf.cumsum, [x], x.shape, splits, **how)
+        axis = x.axis(self.name)
+        local = b.emit(
+            tf.cumsum,
+            [x],
+            x.shape,
+            splits,
+            axis=axis,
+            exclusive=self.exclusive,
+            reverse=self.reverse,
+        )
         split = splits.get(self.name)
         if split is None:
             return local
@@ -110,7 +118,7 @@ class CumSum(Op):
         parts = dim.resized(split.parts)
         spread = {**splits, self.name: split._replace(padded=split.parts)}
         shape = x.shape.replace(dim, [parts])
-        total = b.emit(tf.reduce_sum, [x], shape, spread, axis=how["axis"], keepdims=True)
+        total = b.emit(tf.reduce_sum, [x], shape, spread, axis=axis, keepdims=True)
         totals = b.reshard(total, {name: splits[name] for name in splits if name != self.name})
         starts = b.map(tf.multiply, b.indices(parts, {}), y=split.local)
         compare = tf.greater if self.reverse else tf.less
@@ -122,7 +130,7 @@ class CumSum(Op):
 
 
 def cumsum(x: Tensor, dim: DimLike, exclusive: bool = False, reverse: bool = False) -> Tensor:
-    """Running sums along `dim`: without the element itself if `exclusive`, from the end if `reverse`."""
+    """Running sums: without the element itself if `exclusive`, from the end if `reverse`."""
     wide = widened(x)
     require("numeric", x)
     op = CumSum(x.shape[dim].name, exclusive, reverse)

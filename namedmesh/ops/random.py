@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 
 import tensorflow as tf
@@ -45,7 +46,7 @@ def _next_digit(index: tf.Tensor, digit: tf.Tensor, base: int) -> tf.Tensor:
 
 
 def _mixed(key: tf.Tensor, counter: tf.Tensor) -> tf.Tensor:
-    """Output number `counter` of the SplitMix64 generator (Steele, Lea and Flood) seeded with `key`."""
+    """Output number `counter` of SplitMix64 (Steele, Lea and Flood), seeded with `key`."""
     z = key + (counter + _u64(1)) * _u64(0x9E3779B97F4A7C15)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         z = tf.bitwise.bitwise_xor(z, tf.bitwise.right_shift(z, _u64(shift))) * _u64(factor)
@@ -68,8 +69,7 @@ def _significant_bits(dtype: DType) -> int:
 
 def _fractions(shape: Shape, dtype: DType, seed: Seed, bits: int) -> Tensor:
     key, draw = next_draw("call" if seed is None else "seed")
-    for counter in (draw, *current_graph().iterations):
-        key = _folded(key, counter)
+    key = functools.reduce(_folded, current_graph().iterations, _folded(key, draw))
     if isinstance(seed, Tensor):
         require("integer", seed)
         shape.select(seed.shape)

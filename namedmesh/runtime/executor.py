@@ -54,11 +54,9 @@ class Executor:
         """The slices of `results`."""
         program, processors = self._program, self._processors
         values = dict(zip(program.arguments, arguments, strict=True))
-        for axis, value in program.coordinates.items():
-            at = processors.positions((axis,))
-            values[value] = for_each_twin(
-                processors, value.varies, lambda p, at=at: tf.constant(at[p])
-            )
+        values.update(
+            {value: self._coordinate(axis) for axis, value in program.coordinates.items()}
+        )
         stages = schedule(program.block, program.updates_by_value())
         read = {*self.results, *(x for stage in stages for step in stage for x in step.inputs)}
         for value, variables in self._variables.items():
@@ -66,6 +64,10 @@ class Executor:
                 values[value] = read_variable(processors, value.varies, variables)
         self._run_stages(stages, values)
         return [values[y] for y in self.results]
+
+    def _coordinate(self, axis: str) -> PerProcessor:
+        at = self._processors.positions((axis,))
+        return for_each_twin(self._processors, frozenset([axis]), lambda p: tf.constant(at[p]))
 
     def _run_stages(self, stages: Sequence[Stage], values: dict[Value, PerProcessor]) -> None:
         # Without this order TensorFlow would gather every weight at the start, and hold them all.

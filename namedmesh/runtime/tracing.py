@@ -43,7 +43,7 @@ def signature(leaf: Any) -> Any:
         hash(leaf)
     except TypeError:
         raise Error(
-            f"an argument that is not a tensor is static, and must be hashable: {type(leaf).__name__} "
+            f"an argument that is not a tensor must be hashable, and {type(leaf).__name__} "
             "is not. Pass tensors in tuples, lists, dicts or named tuples."
         ) from None
     # The repr tells 0.0 from -0.0, and finds NaN equal to itself.

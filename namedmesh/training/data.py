@@ -52,7 +52,7 @@ class ByteCorpus:
             )
 
     def training_batches(self, batch_size: int, length: int, seed: int) -> Iterator[np.ndarray]:
-        """Endless [batch_size, length + 1] windows. Each pass cuts the text anew and shuffles it."""
+        """Endless [batch_size, length + 1] windows. Each pass cuts and shuffles the text anew."""
         random = np.random.default_rng(seed % 2**64)
         starts = np.zeros(0, int)
         while True:

@@ -54,7 +54,7 @@ def train(
     seed: int = 0,
     held_out_examples: int = 1024,
     prompt: str = "\n",
-    sample_length: int = 200,
+    sample_length: int | None = None,
     sample_temperature: float = 0.7,
 ) -> float:
     """Trains, saves `config.gin` and `checkpoint` in `model_dir`, and returns the held-out loss."""
@@ -83,7 +83,9 @@ def train(
         return loss
 
     def continuation(ids: Tensor) -> Tensor:
-        return model.sample(ids, sample_length, temperature=sample_temperature).ids
+        # By default the sample ends where the training examples do.
+        count = max(length - ids.shape.size, 1) if sample_length is None else sample_length
+        return model.sample(ids, count, temperature=sample_temperature).ids
 
     step, sample = mesh.compile(train_step), mesh.compile(continuation)
     prompt_ids = tensor(list(prompt.encode()), "length")

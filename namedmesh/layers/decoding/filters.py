@@ -1,4 +1,4 @@
-"""Filters that set all but the best logits to minus infinity. Ties at an edge go to the lower id."""
+"""Filters that set all but the best logits to minus infinity. Ties go to the lower id."""
 
 from __future__ import annotations
 

@@ -1,0 +1,86 @@
+import math
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+import namedmesh as nm
+
+CONFIG = """\ufeff# As a Windows editor saves it.\r
+train.steps = 60\r
+train.length = 32\r
+train.sample_temperature = 0\r
+train.prompt = "one two"\r
+Transformer.embed = 32\r
+Transformer.layers = 1\r
+Transformer.ff = 64\r
+adamw.learning_rate = 0.02"""
+
+
+def namedmesh(*arguments, python_flags=()):
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("TF_")}
+    command = [sys.executable, *python_flags, "-m", "namedmesh", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, env=environment)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "message"),
+    [
+        (["--help"], 0, "train"),
+        (["train", "--help"], 0, "--gin_param"),
+        (["trian"], 2, 'Did you mean "train"'),
+        (["train"], 2, "--model_dir is required"),
+        (["train", "--model_dri=x"], 2, "Did you mean: model_dir"),
+        (["train", "--model_dir=x", "--mesh_shape=x=2"], 2, "cannot read 'x=2'"),
+        (["train", "--model_dir=x", "--mesh_shape=x:2", "--layout=batch:y"], 2, 'axis "y"'),
+        (["train", "--model_dir=x", "--layout=batch:y"], 2, 'axis "y"'),
+        (["train", "--model_dir=x", "--gin_file=missing.gin"], 2, "missing.gin"),
+        (["train", "--model_dir=x", "--gin_param=train.prompt=some text"], 2, "quotes"),
+        (["train", "--model_dir=x", "stray"], 2, "not a flag"),
+    ],
+)
+def test_help_and_flag_errors_need_no_tensorflow(arguments, code, message):
+    result = namedmesh(*arguments, python_flags=["-X", "importtime"])
+    assert result.returncode == code
+    assert message in result.stdout + result.stderr
+    assert "namedmesh.cli" in result.stderr and "tensorflow" not in result.stderr
+
+
+def test_a_misspelt_setting_is_one_line(tmp_path):
+    result = namedmesh("train", "--model_dir", tmp_path / "model", "--gin_param", "train.step=1")
+    assert result.returncode == 2 and len(result.stderr.splitlines()) == 1
+    assert "step" in result.stderr and not (tmp_path / "model").exists()
+
+
+def test_training_end_to_end(tmp_path):
+    (tmp_path / "text.txt").write_text("one two three four\n" * 300)
+    (tmp_path / "small.gin").write_bytes(CONFIG.encode())
+    arguments = [
+        *("train", "--model_dir", tmp_path / "model", "--gin_file", tmp_path / "small.gin"),
+        *(
+            "--gin_param",
+            f"ByteCorpus.files = {str(tmp_path / '*.txt')!r}",
+            "--gin_param",
+            "train.seed=4",
+        ),
+        *("--mesh_shape", "x:2,y:2", "--layout", "batch:x,heads:y"),
+    ]
+    result = namedmesh(*arguments)
+    assert result.returncode == 0, result.stderr
+    assert "heads=4/y" in result.stdout and "all_reduce" in result.stdout
+    assert float(re.search(r"Held-out loss: (\S+)", result.stdout)[1]) < math.log(2) / 2
+    assert "one two three four\none two thre" in result.stdout
+    bar = re.compile(r" *\d+%\|.*\| step \d+/60, loss \S+(, [\d,]+ tokens/s)?, \S+ left *")
+    assert all(bar.fullmatch(line) for line in result.stderr.strip("\n").splitlines())
+    assert "tokens/s" in result.stderr
+
+    saved = (tmp_path / "model" / "config.gin").read_text()
+    assert "train.seed = 4" in saved and "train.layout = 'batch:x,heads:y'" in saved
+    again = namedmesh(*arguments, "--gin_param", "train.seed=5")
+    assert again.returncode == 2 and "already holds" in again.stderr
+    assert (tmp_path / "model" / "config.gin").read_text() == saved
+    mesh = nm.Mesh()
+    mesh.restore(tmp_path / "model" / "checkpoint")
+    assert int(mesh.variables["optimizer/step"]) == 60

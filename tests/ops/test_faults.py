@@ -1,0 +1,117 @@
+"""Kinds of fault that similar systems have shipped, each with its right answer."""
+
+import numpy as np
+import pytest
+
+import namedmesh as nm
+from tests.helpers import close, run
+
+N, K = nm.dims(n=8, k=3)
+
+
+@pytest.fixture(params=[None, "x:1", "x:2", "x:4", "x:3", "idle:2,x:2"])
+def on(request):
+    def call(fn, *lists):
+        xs = [x if isinstance(x, nm.Tensor) else nm.tensor(np.float32(x), "n") for x in lists]
+        return run(fn, *xs, mesh=request.param, layout="n:x")
+
+    return call
+
+
+def test_top_k_is_of_the_whole(on):
+    values, indices = on(lambda x: nm.top_k(x, "n", K), [3, 9, 1, 4, 2, 8, 11, 5])
+    close(values, [11, 9, 8])
+    close(indices, [6, 1, 5])
+    for row in ([7] * 8, [1, -2e9, -3e9, -4e9], [-np.inf] * 5, [-0.0, 0.0, -0.0, 0.0]):
+        close(on(lambda x: nm.top_k(x, "n", K)[1], row), [0, 1, 2])
+
+
+def test_a_pending_sum_is_finished_before_a_non_linear_op(on):
+    close(on(lambda x: nm.reduce_sum(x) + 5, [1, 2, 3, 4]), 15)
+    close(on(lambda x: nm.relu(nm.reduce_sum(x)), [5, 1, -4, -3]), 0)
+
+
+def test_replicas_are_not_added(on):
+    close(on(lambda x, y: nm.reduce_sum(nm.concat([x, y], "n")), [1, 2], [3, 4, 5, 6]), 21)
+    norm = on(lambda x, y: nm.optimizers.global_norm([x, y]), [3, 4], nm.tensor([12.0], "m"))
+    close(norm, 13)
+
+
+def test_padding_does_not_show(on):
+    close(on(nm.reduce_mean, [1, 2, 6]), 3)
+    close(on(nm.reduce_max, [-5, -2, -7]), -2)
+
+
+def test_indices_are_global(on):
+    def lookup(table, ids):
+        rows = nm.gather(table, ids, "n")
+        return rows, nm.gradients(nm.reduce_sum(rows), [table])[0]
+
+    rows, gradient = on(lookup, np.arange(10, 90, 10), nm.tensor([7, 0, 3, 4, 7], "i"))
+    close(rows, [80, 10, 40, 50, 80])
+    close(gradient, [1, 0, 0, 1, 1, 0, 0, 2])
+
+
+@pytest.mark.parametrize("bad", [8, -1, 2**32])
+def test_an_index_out_of_range_is_an_error(on, bad):
+    with pytest.raises(nm.Error, match=rf"gather at test_faults.py:\d+: index {bad} .* n=8"):
+        on(
+            lambda table, ids: nm.gather(table, ids, "n"),
+            range(8),
+            nm.tensor(np.array([1, bad]), "i"),
+        )
+
+
+def test_an_integer_divided_by_zero_is_an_error(on):
+    with pytest.raises(nm.Error, match="divided by 0"):
+        on(lambda x: 6 // nm.cast(x, "int32"), [1, 2, 0])
+
+
+def test_gradients_of_replicated_and_broadcast_operands(on):
+    def gradient(fn):
+        return lambda x, w: nm.gradients(nm.reduce_sum(fn(x, w)), [w])[0]
+
+    close(on(gradient(nm.multiply), [1, 2, 3, 4], nm.tensor(2.0)), 10)
+    close(on(gradient(nm.maximum), [1, 2, 3, 4], nm.tensor(2.5)), 2)
+    close(on(lambda x: nm.concat([x**3, nm.gradients(x**3, [x])[0]], "n"), [-2]), [-8, 12])
+
+
+def test_half_precision_accumulates_in_float32(on):
+    close(on(lambda x: nm.reduce_sum(nm.cast(x, "bfloat16")), np.ones(1024)), 1024, 0)
+
+    def attend(x):
+        x = nm.cast(nm.broadcast(x, ["n", K]), "float16")
+        return nm.layers.causal_attention(x, x, x, "n", "k")
+
+    close(on(attend, [300] * 5), np.full((5, 3), 300), 2e-3)
+
+
+def test_random_bits_do_not_depend_on_layout_or_mode(on):
+    def draw():
+        return nm.random_uniform(nm.dims(rows=4, n=64), seed=3)
+
+    close(on(draw), draw().numpy(), 0)
+
+
+def test_shifts_past_a_slice(on):
+    close(on(lambda x: nm.shift(x, 3, "n"), [1, 2, 3, 4]), [0, 0, 0, 1])
+    close(on(lambda x: nm.shift(x, 5, "n"), [1, 2, 3, 4]), [0, 0, 0, 0])
+
+
+def test_minus_infinity_gives_no_nan(on):
+    def all_three(x):
+        total = nm.reduce_logsumexp(x)
+        return nm.softmax(x, "n"), total, nm.gradients(total, [x])[0]
+
+    for actual, expected in zip(
+        on(all_three, [-np.inf] * 3), ([0] * 3, -np.inf, [0] * 3), strict=True
+    ):
+        close(actual, expected)
+
+
+@pytest.mark.parametrize("added", [0, 2000])
+@pytest.mark.parametrize(("p", "kept"), [(0.74, [1, 3]), (0.76, [0, 1, 3]), (1e-9, [1])])
+def test_top_p_edges(on, added, p, kept):
+    logits = np.log([0.125, 0.5, 0.125, 0.25]) + added
+    filtered = on(lambda x, p: nm.layers.top_p_filter(x, "n", p), logits, nm.tensor(p))
+    assert np.flatnonzero(np.isfinite(filtered.numpy())).tolist() == kept

@@ -1,0 +1,85 @@
+import numpy as np
+import pytest
+
+import namedmesh as nm
+from tests.helpers import close
+
+ROWS, COLUMNS = nm.dims(rows=5, columns=2000)
+
+
+def noise():
+    return nm.random_normal([ROWS, COLUMNS]), nm.random_normal([ROWS, COLUMNS])
+
+
+def test_draws_are_new_each_time_and_the_same_on_any_mesh():
+    whole, split = (
+        nm.Mesh(seed=1).compile(noise),
+        nm.Mesh("x:2,y:3", "rows:x,columns:y", seed=1).compile(noise),
+    )
+    draws = []
+    for _ in range(2):
+        for one, other in zip(whole(), split(), strict=True):
+            close(other, one.numpy(), 1e-6)
+            draws.append(one.numpy().ravel())
+    draws.append(nm.Mesh(seed=2).compile(noise)()[0].numpy().ravel())
+    close(np.cov(draws), np.eye(5), 0.05)
+    close(np.mean(draws, 1), np.zeros(5), 0.04)
+
+
+def test_another_function_does_not_shift_the_draws():
+    alone, shared = nm.Mesh(), nm.Mesh()
+    shared.compile(lambda: nm.random_uniform([ROWS]))()
+    close(shared.compile(noise)()[0], alone.compile(noise)()[0].numpy(), 0)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_each_iteration_draws_anew(compiled):
+    def fill():
+        def body(i, table):
+            return i + 1, nm.set_at(table, i, ROWS, nm.random_uniform([COLUMNS], seed=1))
+
+        return nm.while_loop(lambda i, _: i < 5, body, [0, nm.zeros([ROWS, COLUMNS])])[1]
+
+    table = (nm.Mesh("x:3", "columns:x").compile(fill) if compiled else fill)().numpy()
+    close(np.corrcoef(table), np.eye(5), 0.08)
+
+
+def test_indices_past_32_bits_do_not_repeat():
+    from namedmesh.core.eager import EagerBuilder
+    from namedmesh.core.sharding import Sharded
+    from namedmesh.ops.random import RandomBits
+
+    class OneCorner(EagerBuilder):
+        """The first two elements along each dimension of a tensor too large to make."""
+
+        def indices(self, dim, splits):
+            return super().indices(dim.resized(2), splits)
+
+    shape = nm.Shape(nm.dims(a=2, b=2**16, c=2**16))
+    key = Sharded(nm.tensor(np.uint64(1)).to_tf(), nm.Shape(), nm.tensor(np.uint64(1)).dtype, {})
+    corner = RandomBits(24).compute(OneCorner(), nm.placeholder(shape), {}, key)
+    assert np.unique(corner.value).size == 8
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "float64"])
+def test_uniform_stays_below_one(dtype):
+    draws = (
+        nm.Mesh()
+        .compile(lambda: nm.random_uniform([ROWS, COLUMNS], dtype=dtype))()
+        .numpy()
+        .astype(float)
+    )
+    assert 0 <= draws.min() < 0.01 and 0.99 < draws.max() < 1
+
+
+def test_first_values_come_from_the_seed_and_the_name_alone():
+    def get(*names):
+        return {name: nm.get_variable(name, [ROWS, COLUMNS]) for name in names}
+
+    alone = nm.Mesh().compile(get)("b")["b"].numpy()
+    both = nm.Mesh("x:2,y:3", "rows:x+y").compile(get)("a", "b")
+    close(both["b"], alone, 1e-7)
+    close(get("b")["b"], alone, 1e-7)
+    assert abs(np.corrcoef(both["a"].numpy().ravel(), alone.ravel())[0, 1]) < 0.05
+    assert not np.allclose(nm.Mesh(seed=1).compile(get)("b")["b"].numpy(), alone)
+    close(np.abs(alone).max(), (6 / 2005) ** 0.5, 1e-3)

@@ -1,0 +1,120 @@
+import functools
+import inspect
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import namedmesh as nm
+from namedmesh.lowering.schedule import Stretch, schedule
+from namedmesh.runtime import stretches
+from tests.helpers import close, normal, run
+from tests.ops.table import CASES
+
+# Sizes: a=4, b=6, c=5, d=3, and k for a new dimension.
+LAYOUTS = {
+    "eager": (None, ""),
+    "unsplit": ("", ""),
+    "even": ("x:2,y:3", "a:x,b:y,k:x,d:y"),
+    "uneven with an unused axis": ("x:2,idle:2,y:3", "c:y,d:x,a:y,k:y"),
+    "two axes and rivals": ("x:2,y:2", "b:y+x,c:x+y,a:x,k:y"),
+    "more parts than elements": ("x:7", "c:x,d:x,k:x,a:x,one:x,b:x"),
+}
+NOT_OPS = {
+    "assign",
+    "assign_add",
+    "dims",
+    "get_variable",
+    "gradients",
+    "placeholder",
+    "reset_eager_state",
+    "scope",
+    "tensor",
+    "variable_gradients",
+}
+each_case = pytest.mark.parametrize("case", CASES, ids=[case.name for case in CASES])
+
+
+def several(result):
+    return result if isinstance(result, tuple) else (result,)
+
+
+def arrays_of(case):
+    random = np.random.default_rng(0)
+    return [each.array(random) for each in case.inputs]
+
+
+def tensors_of(case):
+    return [nm.tensor(x, each.dims) for x, each in zip(arrays_of(case), case.inputs, strict=True)]
+
+
+def with_gradients(case, *xs):
+    """The results, and the gradients of a weighted sum of the first."""
+    ys = several(case.named(*xs))
+    if case.tensorflow is None:
+        return ys, []
+    weighted = ys[0] * nm.tensor(normal(*ys[0].shape.sizes), ys[0].shape, ys[0].dtype)
+    return ys, nm.gradients(nm.reduce_sum(weighted), [x for x in xs if x.dtype.is_floating])
+
+
+def reference_gradients(case):
+    if case.tensorflow is None:
+        return []
+    xs = [tf.constant(x) for x in arrays_of(case)]
+    sources = [x for x in xs if x.dtype.is_floating]
+    with tf.GradientTape() as tape:
+        tape.watch(sources)
+        y = case.tensorflow(*xs)
+        loss = tf.reduce_sum(y * tf.cast(normal(*y.shape), y.dtype))
+    return [tf.convert_to_tensor(dx) for dx in tape.gradient(loss, sources)]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@each_case
+def test_values_and_gradients(case, layout):
+    mesh, rules = LAYOUTS[layout]
+    ys, gradients = run(
+        functools.partial(with_gradients, case), *tensors_of(case), mesh=mesh, layout=rules
+    )
+    for y, expected in zip(ys, several(case.numpy(*arrays_of(case))), strict=True):
+        assert y.shape.names == tuple(case.dims.split())
+        assert y.numpy().dtype.kind == np.asarray(expected).dtype.kind
+        close(y, expected, 2e-5)
+    for gradient, expected in zip(gradients, reference_gradients(case), strict=True):
+        close(gradient, expected, 1e-4)
+
+
+@each_case
+def test_compiles_under_xla_with_static_shapes(case):
+    mesh = nm.Mesh(*LAYOUTS["uneven with an unused axis"])
+    program = (
+        mesh.compile(functools.partial(with_gradients, case)).lowering(*tensors_of(case)).program
+    )
+    blocks = [
+        program.block,
+        *(each.body for each, _ in program.block.walk() if hasattr(each, "body")),
+    ]
+    steps = [step for block in blocks for stage in schedule(block) for step in stage]
+    local = [step for step in steps if isinstance(step, Stretch)]
+    assert local or not program.block.instructions
+    for stretch in local:
+        specs = [tf.TensorSpec(x.sizes, x.dtype) for x in stretch.inputs]
+        assert has_static_shapes(stretches.compiled(stretch).__call__, specs)
+
+
+def has_static_shapes(fn, specs):
+    function = tf.function(fn, jit_compile=True, autograph=False)
+    # HLO writes a size that is only bounded as [<=8].
+    return "<=" not in function.experimental_get_compiler_ir(*specs)(stage="hlo")
+
+
+def test_a_dynamic_shape_would_be_noticed():
+    assert not has_static_shapes(lambda x: tf.reduce_sum(x[x > 0]), [tf.TensorSpec([8])])
+
+
+def test_every_public_op_is_in_the_table():
+    public = {name for name in nm.__all__ if inspect.isfunction(getattr(nm, name))} - NOT_OPS
+    public |= {
+        f"layers.{n}" for n in nm.layers.__all__ if inspect.isfunction(getattr(nm.layers, n))
+    }
+    assert public == {case.name.split()[0] for case in CASES}

@@ -1,57 +1,24 @@
-"""Dot-product attention, over a whole sequence or one position at a time."""
+"""Dot-product attention between given queries, keys and values."""
 
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any
 
-from namedmesh.core.dimensions import Dimension, DimLike, DimsLike, Shape, union
-from namedmesh.core.dtypes import DTypeLike
+from namedmesh.core.dimensions import Dimension, DimLike, Shape, union
 from namedmesh.core.errors import Error
 from namedmesh.core.graph import require_tensor
 from namedmesh.core.primitives import cast, where, widened
-from namedmesh.core.scopes import layer_scope
 from namedmesh.core.tensor import Tensor
-from namedmesh.layers.linear import dense
-from namedmesh.layers.positions import rotary
 from namedmesh.ops import creation
 from namedmesh.ops.einsum import einsum
 from namedmesh.ops.random import dropout
 from namedmesh.ops.reductions import softmax
 from namedmesh.ops.reshape import rename_dimension
-from namedmesh.ops.slicing import set_at
 
 
-class KVCache(NamedTuple):
-    """Keys and values of the positions so far, each [..., heads, memory length, kv]."""
-
-    keys: Tensor
-    values: Tensor
-
-    @staticmethod
-    def empty(
-        batch: DimsLike,
-        heads: Dimension,
-        length: Dimension,
-        kv: Dimension,
-        dtype: DTypeLike = "float32",
-    ) -> KVCache:
-        others = Shape(batch) + heads
-        zeros = creation.zeros(others + [_memory_dim(length, others + kv), kv], dtype)
-        return KVCache(zeros, zeros)
-
-    @property
-    def memory_dim(self) -> Dimension:
-        return self.keys.shape[-2]
-
-    def updated(self, position: Tensor, key: Tensor, value: Tensor) -> KVCache:
-        dim = self.memory_dim
-        return KVCache(
-            set_at(self.keys, position, dim, key), set_at(self.values, position, dim, value)
-        )
-
-
-def _memory_dim(length: Dimension, beside: Shape) -> Dimension:
+def memory_dim_for(length: Dimension, beside: Shape) -> Dimension:
+    """The dimension along which keys and values lie when they come from `length`."""
     return length.derive(beside.fresh(f"memory_{length.name}"))
 
 
@@ -63,13 +30,15 @@ def attention(
     key_dim: DimLike,
     mask: Tensor | None = None,
     *,
+    causal_dim: DimLike | None = None,
+    bias: Tensor | None = None,
     scale: float | None = None,
     dropout_rate: float = 0.0,
 ) -> Tensor:
-    """The mean of `v` along `memory_dim`, weighted by softmax(scale * q . k).
+    """The mean of `v` along `memory_dim`, weighted by softmax(scale * q . k + bias).
 
     `scale` is 1 / sqrt(size of `key_dim`) by default. A query sees what the boolean `mask` allows,
-    and gives zeros if that is nothing.
+    and no position after its own along `causal_dim`. It gives zeros if that leaves nothing.
     """
     memory, key = require_tensor(k).shape[memory_dim], require_tensor(q).shape[key_dim]
     if memory.name in q.shape:
@@ -81,6 +50,12 @@ def attention(
     shared = q.shape & k.shape - key
     order = shared + (pairs - shared - memory) + memory
     scores = einsum([widened(q) * (key.size**-0.5 if scale is None else scale), widened(k)], order)
+    if bias is not None:
+        scores += cast(bias, scores.dtype)
+    if causal_dim is not None:
+        scores = where(
+            creation.range(q.shape[causal_dim]) >= creation.range(memory), scores, -math.inf
+        )
     if mask is not None:
         scores = where(mask, scores, -math.inf)
     weights = dropout(cast(softmax(scores, memory), v.dtype), dropout_rate)
@@ -89,49 +64,10 @@ def attention(
 
 
 def causal_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    length_dim: DimLike,
-    key_dim: DimLike,
-    *,
-    scale: float | None = None,
-    dropout_rate: float = 0.0,
+    q: Tensor, k: Tensor, v: Tensor, length_dim: DimLike, key_dim: DimLike, **options: Any
 ) -> Tensor:
     """`attention` in which each position of `length_dim` sees itself and those before it."""
     length = require_tensor(q).shape[length_dim]
-    memory = _memory_dim(length, union([require_tensor(x).shape for x in (q, k, v)]))
+    memory = memory_dim_for(length, union([require_tensor(x).shape for x in (q, k, v)]))
     k, v = (rename_dimension(x, length, memory) for x in (k, v))
-    mask = creation.range(length) >= creation.range(memory)
-    return attention(q, k, v, memory, key_dim, mask, scale=scale, dropout_rate=dropout_rate)
-
-
-def self_attention(
-    x: Tensor,
-    heads: Dimension,
-    kv: Dimension,
-    positions: Tensor,
-    cache: KVCache | None = None,
-    name: str | None = None,
-    *,
-    use_rotary: bool = False,
-    dropout_rate: float = 0.0,
-) -> tuple[Tensor, KVCache | None]:
-    """Causal multi-head attention over the last dimension of `x`, and the updated cache.
-
-    Without a cache, `positions` is `range(length)`. With one, `x` has no length and `positions` is
-    its place in the cache. Variables: `q/kernel`, `k/kernel`, `v/kernel` and `o/kernel`.
-    """
-    if cache is None and len(require_tensor(positions, "positions").shape) != 1:
-        raise Error(f"without a cache, positions must be range(length), not {positions.shape}.")
-    with layer_scope(name, "self_attention"):
-        q, k, v = (dense(x, [heads, kv], use_bias=False, name=each) for each in "qkv")
-        if use_rotary:
-            q, k = rotary(q, positions, kv), rotary(k, positions, kv)
-        if cache is None:
-            mixed = causal_attention(q, k, v, positions.shape[0], kv, dropout_rate=dropout_rate)
-        else:
-            cache = cache.updated(positions, k, v)
-            seen = creation.range(cache.memory_dim) <= positions
-            mixed = attention(q, *cache, cache.memory_dim, kv, seen, dropout_rate=dropout_rate)
-        return dense(mixed, x.shape[-1], [heads, kv], use_bias=False, name="o"), cache
+    return attention(q, k, v, memory, key_dim, causal_dim=length, **options)

@@ -4,13 +4,19 @@ from __future__ import annotations
 
 import math
 
-from namedmesh.core.dimensions import DimLike
+import numpy as np
+
+from namedmesh.core.dimensions import Dimension, DimLike
+from namedmesh.core.dtypes import DTypeLike, accumulator, as_dtype
 from namedmesh.core.errors import Error
-from namedmesh.core.primitives import cast, where, widened
-from namedmesh.core.tensor import Tensor
-from namedmesh.ops import creation
-from namedmesh.ops.elementwise import cos, exp, sin
+from namedmesh.core.primitives import cast, operands, where, widened
+from namedmesh.core.scopes import layer_scope
+from namedmesh.core.tensor import Tensor, tensor
+from namedmesh.ops import creation, initializers
+from namedmesh.ops.elementwise import cos, exp, maximum, minimum, sin
+from namedmesh.ops.gather import gather
 from namedmesh.ops.slicing import shift
+from namedmesh.ops.variables import get_variable
 
 
 def rotary(x: Tensor, positions: Tensor, dim: DimLike, base: float = 10000.0) -> Tensor:
@@ -26,3 +32,60 @@ def rotary(x: Tensor, positions: Tensor, dim: DimLike, base: float = 10000.0) ->
     angle = cast(positions, wide.dtype) * frequency
     partner = shift(wide, half, dim, wrap=True)
     return cast(wide * cos(angle) + partner * where(is_first, -sin(angle), sin(angle)), x.dtype)
+
+
+def sinusoidal_positions(
+    length_dim: Dimension | None,
+    dim: Dimension,
+    start: int | Tensor = 0,
+    dtype: DTypeLike = "float32",
+) -> Tensor:
+    """For positions from `start` on (or `start` alone, with no length), sines and then cosines.
+
+    Frequency j is 10000^(-j / (n/2 - 1)). An odd size ends with a zero.
+    """
+    wide, half = accumulator(as_dtype(dtype)), dim.size // 2
+    positions = cast(operands(start)[0], wide)
+    if length_dim is not None:
+        positions += creation.range(length_dim, wide)
+    index = creation.range(dim, wide)
+    frequency = exp(where(index < half, index, index - half) * (-math.log(1e4) / max(half - 1, 1)))
+    angle = positions * frequency
+    return cast(where(index < 2 * half, where(index < half, sin(angle), cos(angle)), 0), dtype)
+
+
+def relative_position_bias(
+    positions: Tensor,
+    memory_positions: Tensor,
+    heads: Dimension,
+    buckets: int = 32,
+    max_distance: int = 128,
+    bidirectional: bool = True,
+    name: str | None = None,
+) -> Tensor:
+    """T5's learned attention bias for each head and distance, from `embedding` [buckets, heads].
+
+    Half of a direction's buckets hold one distance each. The rest grow evenly on a log scale.
+    """
+    ahead = memory_positions - positions
+    count = buckets // 2 if bidirectional else buckets
+    exact = count // 2
+    if not 1 <= exact < max_distance:
+        raise Error(f"{buckets} buckets do not fit a max_distance of {max_distance}.")
+    # Worked out on the host, as a device's logarithm could round across a bucket's edge.
+    distances = np.arange(max_distance + 1)
+    growth = np.log(np.maximum(distances, exact) / exact) / math.log(max_distance / exact)
+    table = np.minimum(distances, exact) + (growth * (count - exact) + 1e-9).astype(int)
+    distance_dim, bucket_dim = (
+        Dimension(ahead.shape.fresh(n), size)
+        for n, size in [("distance", table.size), ("buckets", buckets)]
+    )
+    distance = minimum(abs(ahead) if bidirectional else maximum(-ahead, 0), max_distance)
+    bucket = gather(
+        tensor(np.minimum(table, count - 1), [distance_dim], "int32"), distance, distance_dim
+    )
+    if bidirectional:
+        bucket += where(ahead > 0, count, 0)
+    with layer_scope(name, "relative_position_bias"):
+        weights = get_variable("embedding", [bucket_dim, heads], initializers.normal(0.02))
+    return gather(weights, bucket, bucket_dim)

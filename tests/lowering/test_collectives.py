@@ -147,7 +147,7 @@ def test_the_program_does_not_grow_with_the_mesh():
         ids = nm.placeholder(nm.dims(batch=4 * x, length=8), "int32")
         return len(compiled.lowering(ids).program.block.instructions)
 
-    assert size(2, 2) == size(16, 32)
+    assert size(3, 5) == size(17, 31)
 
 
 def test_a_report_makes_no_variable_and_prints_splits_and_traffic():

@@ -291,6 +291,20 @@ def self_attend(xp, x):
     return xp.einsum("abd,adc->bc", attend(xp, q, k, v, np.tri(6)), OUT[0])
 
 
+def cross_attend(xp, x, memory):
+    """x [b, c] and memory [d, c], with heads a in 2 groups, and one channel a head."""
+    q = xp.einsum("bc,cak->abk", x, CROSS["q"][0])
+    k, v = (xp.repeat(xp.einsum("dc,cgk->gdk", memory, CROSS[n][0]), 2, 0) for n in "kv")
+    weights = softmax(xp, xp.einsum("abk,adk->abd", q, k) + HEAD_BIAS[:, None], 2)
+    return xp.einsum("abd,adk,akc->bc", weights, v, CROSS["o"][0])
+
+
+def relative_bias():
+    """8 buckets up to a distance of 4: distances 0, 1, 2, 3 and more, behind and then ahead."""
+    ahead = np.arange(5) - np.arange(6)[:, None]
+    return BUCKETS[0][np.minimum(abs(ahead), 3) + 4 * (ahead > 0)]
+
+
 def rotated(xp, x):
     """x [c, b]: positions along c."""
     angle = (np.arange(5)[:, None] * 10000 ** (-np.arange(3) / 3)).astype(np.float32)
@@ -341,6 +355,15 @@ TABLE = weights("embedding/embedding", "c d", 3)
 SCALE, SHIFT = weights("norm/scale", "c", 4), weights("norm/bias", "c", 5)
 QKV = [weights(f"self_attention/{name}/kernel", "c a d", 6 + i) for i, name in enumerate("qkv")]
 OUT = weights("self_attention/o/kernel", "a d c", 9)
+SIZES |= {"kv_a": 2, "buckets": 8}
+CROSS = {
+    name: weights(f"cross_attention/{name}/kernel", dims, 10 + i)
+    for i, (name, dims) in enumerate(
+        {"q": "c a one", "k": "c kv_a one", "v": "c kv_a one", "o": "a one c"}.items()
+    )
+}
+HEAD_BIAS = real("a d").array(np.random.default_rng(14))
+BUCKETS = weights("relative_position_bias/embedding", "buckets a", 15)
 VISIBLE = np.random.default_rng(0).random((6, 5)) < np.linspace(0, 1, 6)[:, None]
 layers, ABD = nm.layers, real("a b d")
 
@@ -365,6 +388,13 @@ same("layers.causal_attention", [ABD] * 3, "a b d", lambda *xs: layers.causal_at
      lambda xp, *xs: attend(xp, *xs, np.tri(6)))
 same("layers.self_attention", [real("b c", -0.5, 0.5)], "b c",
      lambda x: after(*(w[1] for w in [*QKV, OUT]))(layers.self_attention(x, A, D, nm.range(B))[0]), self_attend)
+same("layers.cross_attention", [real("b c", -0.5, 0.5), real("d c", -0.5, 0.5)], "b c",
+     lambda x, memory: after(*(w[1] for w in CROSS.values()))(
+         layers.cross_attention(x, memory, "d", A, ONE, kv_heads=2, bias=nm.tensor(HEAD_BIAS, "a d"))), cross_attend)
+case("layers.sinusoidal_positions", [], "d a", lambda: layers.sinusoidal_positions(D, A, start=1),
+     lambda: np.array([[f(p * w) for f in (np.sin, np.cos) for w in (1, 1e-4)] for p in (1, 2, 3)]))
+case("layers.relative_position_bias", [], "c b a",
+     lambda: after(BUCKETS[1])(layers.relative_position_bias(nm.range(B), nm.range(C), A, 8, 4)), lambda: relative_bias().transpose(1, 0, 2))
 same("layers.softmax_cross_entropy_with_logits", [BC, ints("b", 5)], "b",
      lambda x, i: layers.softmax_cross_entropy_with_logits(x, i, "c"), lambda xp, x, i: cross_entropy(xp, x, hot(xp, i)))
 same("layers.softmax_cross_entropy_with_logits smoothed", [BC, ints("b", 5)], "b",

@@ -1,5 +1,7 @@
 import functools
+import importlib
 import inspect
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +12,10 @@ from namedmesh.lowering.schedule import Stretch, schedule
 from namedmesh.runtime import stretches
 from tests.helpers import close, normal, run
 from tests.ops.table import CASES
+
+# Each table adds its rows to CASES.
+for table in sorted(Path(__file__).parent.glob("table_*.py")):
+    importlib.import_module(f"tests.ops.{table.stem}")
 
 # Sizes: a=4, b=6, c=5, d=3, and k for a new dimension.
 LAYOUTS = {

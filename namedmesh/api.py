@@ -30,14 +30,26 @@ from namedmesh.core.autodiff import gradients
 from namedmesh.core.dimensions import Dimension, Shape, dims
 from namedmesh.core.errors import Error
 from namedmesh.core.graph import Graph
-from namedmesh.core.primitives import broadcast, cast, constant, reduce_sum, stop_gradient, where
+from namedmesh.core.primitives import (
+    broadcast,
+    cast,
+    conj,
+    constant,
+    identity,
+    reduce_sum,
+    stop_gradient,
+    where,
+)
 from namedmesh.core.scopes import scope
 from namedmesh.core.tensor import Tensor, placeholder, tensor
 from namedmesh.core.variables import reset_eager_state, variable_gradients
 from namedmesh.lowering.lowering import Lowering
 from namedmesh.ops import initializers
-from namedmesh.ops.control_flow import while_loop
+from namedmesh.ops.control_flow import cond, scan, while_loop
 from namedmesh.ops.creation import ones, ones_like, range, zeros, zeros_like
+from namedmesh.ops.custom import custom_gradient, recompute_grad
+from namedmesh.ops.dynamic import dynamic_slice, dynamic_update_slice, set_at
+from namedmesh.ops.effects import assert_, constrain, print
 from namedmesh.ops.einsum import einsum
 from namedmesh.ops.elementwise import (
     cos,
@@ -58,7 +70,7 @@ from namedmesh.ops.elementwise import (
     square,
     tanh,
 )
-from namedmesh.ops.gather import gather, one_hot
+from namedmesh.ops.gather import gather, one_hot, scatter_add
 from namedmesh.ops.ordering import argmax, cumsum, top_k
 from namedmesh.ops.random import dropout, random_normal, random_uniform
 from namedmesh.ops.reductions import (
@@ -72,8 +84,26 @@ from namedmesh.ops.reductions import (
     softmax,
 )
 from namedmesh.ops.reshape import rename_dimension, replace_dimensions, reshape, transpose
-from namedmesh.ops.slicing import concat, pad, set_at, shift, slice
-from namedmesh.ops.variables import VariableDType, assign, assign_add, get_variable
+from namedmesh.ops.slicing import (
+    concat,
+    halo_exchange,
+    left_halo_exchange,
+    pad,
+    shift,
+    slice,
+    split,
+    stack,
+    unstack,
+)
+from namedmesh.ops.sorting import argmin, argsort, sort
+from namedmesh.ops.variables import (
+    VariableDType,
+    assign,
+    assign_add,
+    assign_sub,
+    get_variable,
+    intercept_variables,
+)
 from namedmesh.runtime.mesh import Mesh
 
 __all__ = [name for name in dir() if not name.startswith("_")]

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from namedmesh.core.dtypes import is_differentiable, require
 from namedmesh.core.errors import Error
 from namedmesh.core.graph import Node, current_graph, require_tensor
-from namedmesh.core.primitives import broadcast, constant, reduce_sum
+from namedmesh.core.primitives import broadcast, conj, constant, reduce_sum
 from namedmesh.core.tensor import Tensor
 
 
@@ -25,7 +25,7 @@ def gradients(loss: Tensor, xs: Iterable[Tensor]) -> list[Tensor]:
             label = f'the variable "{x.variable.name}"' if x.variable else f"xs[{position}]"
             raise Error(f"the loss does not depend on {label} {x.shape}.")
     found = backward(nodes, seeds, xs)
-    return [found[x] if x in found else constant(0, x.shape, x.dtype) for x in xs]
+    return [conj(found[x]) if x in found else constant(0, x.shape, x.dtype) for x in xs]
 
 
 def seed_of(loss: Tensor) -> dict[Tensor, Tensor]:
@@ -50,7 +50,11 @@ def history(ys: Iterable[Tensor]) -> list[Node]:
 def backward(
     nodes: Sequence[Node], seeds: dict[Tensor, Tensor], xs: Iterable[Tensor]
 ) -> dict[Tensor, Tensor]:
-    """Carries the gradients in `seeds` back through `nodes`, as far as `xs` need."""
+    """Carries the gradients in `seeds` back through `nodes`, as far as `xs` need.
+
+    For a complex z this is the g with d(loss) = real(g * dz), so that rules need no conjugates.
+    Users get its conjugate, the direction of steepest ascent, as in TensorFlow.
+    """
     reached = set(xs)
     path: list[tuple[Node, list[bool]]] = []
     for node in nodes:
@@ -61,19 +65,15 @@ def backward(
 
     found = dict(seeds)
     root = current_graph().root
-    outer_location = root.differentiating
     root.sweep += 1
-    try:
-        for node, wanted in reversed(path):
-            dys = [found.get(y) for y in node.outputs]
-            if all(dy is None for dy in dys):
-                continue
-            root.differentiating = node.location
+    for node, wanted in reversed(path):
+        dys = [found.get(y) for y in node.outputs]
+        if all(dy is None for dy in dys):
+            continue
+        with root.locating(node.location):
             for x, dx in zip(node.inputs, node.op.gradients(node, dys, wanted), strict=True):
                 if dx is not None:
                     dx = broadcast(reduce_sum(dx, dx.shape - x.shape), x.shape)
                     found[x] = found[x] + dx if x in found else dx
-    finally:
-        root.differentiating = outer_location
-        root.sweep += 1
+    root.sweep += 1
     return found

@@ -7,9 +7,9 @@ module level can be recognised when they recur, so their work and their compilat
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeAlias
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
@@ -29,7 +29,8 @@ from namedmesh.core.sharding import (
 )
 
 if TYPE_CHECKING:
-    from namedmesh.core.graph import Graph
+    from namedmesh.core.functions import Function
+    from namedmesh.core.tensor import Tensor
 
 Kernel: TypeAlias = Callable[..., Any]
 Spec: TypeAlias = tuple[tuple[int, ...], DType]
@@ -38,6 +39,22 @@ Spec: TypeAlias = tuple[tuple[int, ...], DType]
 CHECK_PASSED = -(2**63)
 # Without XLA, TensorFlow broadcasts over at most this many axes.
 _MAX_BROADCAST_RANK = 5
+
+
+@dataclass(frozen=True)
+class Uncompiled:
+    """A kernel that runs outside XLA. If `once`, it runs on the first processor alone."""
+
+    kernel: Kernel
+    once: bool = False
+
+    def __call__(self, *inputs: Any, **params: Any) -> Any:
+        return self.kernel(*inputs, **params)
+
+
+class Carry(Protocol):
+    def __call__(self, first: Sharded, fill: Any = None) -> Sharded:
+        """A value as the body sees it. It starts as `first`, or laid out like it and all `fill`."""
 
 
 class Builder(abc.ABC):
@@ -81,9 +98,28 @@ class Builder(abc.ABC):
     def flag(self, value: Sharded, message: str) -> None:
         """Fails the call unless `value` is CHECK_PASSED everywhere. `{}` stands for the value."""
 
-    def loop(self, body: Graph, initial: Sequence[Sharded], limit: int | None) -> list[Sharded]:
-        """Runs `body` while the first carried value is true. Eager loops are Python's own."""
+    # Outside `compile` the ops that need the rest are plain Python, or do nothing.
+
+    def inline(
+        self, function: Function, inputs: Sequence[Sharded], lazy: Collection[Tensor] = ()
+    ) -> list[Sharded]:
+        """Lowers a function in place. Results among `lazy` may be left as pending sums."""
         raise NotImplementedError
+
+    def loop(self, step: Callable[[Carry], Sequence[Sharded]], limit: int | None) -> list[Sharded]:
+        """The last carried values of a loop that runs while the first of them is true.
+
+        `step(carry)` writes the body: it declares each carried value, and returns the next ones.
+        """
+        raise NotImplementedError
+
+    def barrier(self, xs: Sequence[Sharded]) -> list[Sharded]:
+        """The same values, across which no work is shared or moved."""
+        raise NotImplementedError
+
+    def splits_under(self, rules: Any, dims: Iterable[Dimension]) -> Splits:
+        """`choose_splits` under other rules, less the axes that this mesh lacks."""
+        return {}
 
     def emit(
         self,

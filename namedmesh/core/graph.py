@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from namedmesh.core.context import holding
 from namedmesh.core.dimensions import Shape
 from namedmesh.core.dtypes import DType
 from namedmesh.core.eager import EagerBuilder
@@ -20,7 +21,7 @@ from namedmesh.core.tensor import Tensor, Whole
 if TYPE_CHECKING:
     from namedmesh.core.variables import Variable
 
-_serials = itertools.count()
+next_serial = itertools.count().__next__
 
 
 @dataclass(eq=False, slots=True)
@@ -32,7 +33,7 @@ class Node:
     location: Location
     sweep: int
     outputs: tuple[Tensor, ...] = ()
-    serial: int = field(default_factory=_serials.__next__)
+    serial: int = field(default_factory=next_serial)
 
 
 class Graph:
@@ -60,7 +61,7 @@ class Graph:
         self.seed = 0  # For initializers that draw outside the graph.
         self.draws = {"call": 0, "seed": 0}
         self.sweep = 0
-        self.differentiating: Location | None = None
+        self._location: Location | None = None
 
     def placeholder(self, shape: Shape, dtype: DType) -> Tensor:
         return Tensor(shape, dtype, graph=self)
@@ -76,11 +77,11 @@ class Graph:
                 raise x.no_value_error()
             graph = graph.parent
 
-    def live_nodes(self, results: Iterable[Tensor]) -> list[Node]:
-        """The nodes that `results` need, in order."""
+    def live_nodes(self, results: Iterable[Tensor], effects: bool = True) -> list[Node]:
+        """The nodes that `results` need, and those with effects, in order."""
         needed, live = set(results), []
         for node in reversed(self.nodes):
-            if not needed.isdisjoint(node.outputs):
+            if not needed.isdisjoint(node.outputs) or (effects and node.op.has_effect):
                 needed.update(node.inputs)
                 live.append(node)
         return live[::-1]
@@ -90,13 +91,17 @@ class Graph:
         used = [x for node in self.live_nodes(results) for x in node.inputs]
         return list(dict.fromkeys(x for x in (*used, *results) if x.graph is not self))
 
+    def active(self) -> contextlib.AbstractContextManager[None]:
+        return holding(_current, self)
+
     @contextlib.contextmanager
-    def active(self) -> Iterator[Graph]:
-        token = _current.set(self)
+    def locating(self, location: Location) -> Iterator[None]:
+        """On a root: new nodes, such as a gradient's, count as coming from `location`."""
+        outer, self._location = self._location, location
         try:
-            yield self
+            yield
         finally:
-            _current.reset(token)
+            self._location = outer
 
     def __str__(self) -> str:
         return "\n".join(
@@ -110,6 +115,8 @@ class Graph:
 EAGER = Graph(eager=True)
 _current: ContextVar[Graph] = ContextVar("namedmesh_graph", default=EAGER)
 _eager_builder = EagerBuilder()
+# Is shown each new node, but not those that it adds itself.
+observer: ContextVar[Callable[[Node], None] | None] = ContextVar("namedmesh_observer", default=None)
 
 
 def current_graph() -> Graph:
@@ -123,7 +130,7 @@ def apply_many(
     graph = current_graph()
     for x in inputs:
         graph.require_visible(x)
-    location = graph.root.differentiating or user_location()
+    location = graph.root._location or user_location()
     node = Node(op, tuple(inputs), location, graph.root.sweep)
     owner = None if graph.eager else graph
     node.outputs = tuple(Tensor(shape, dtype, graph=owner, node=node) for shape, dtype in outputs)
@@ -131,6 +138,9 @@ def apply_many(
         _run(node)
     else:
         graph.nodes.append(node)
+    if observe := observer.get():
+        with holding(observer, None), graph.root.locating(location):
+            observe(node)
     return node.outputs
 
 

@@ -19,6 +19,10 @@ class Op:
 
     # Linear in all its inputs together, so a pending sum may pass through it.
     linear = False
+    # It runs even if nothing uses its results.
+    has_effect = False
+    # Its results stay split as it leaves them, and are not moved to their own layout.
+    pins = False
     # Names of dimensions that the kernel must see whole.
     whole: tuple[str, ...] = ()
 

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from namedmesh.core import dtypes
 from namedmesh.core.builder import Builder, Kernel
-from namedmesh.core.dimensions import DimsLike, Shape, union
+from namedmesh.core.dimensions import Dimension, DimsLike, Shape, union
 from namedmesh.core.dtypes import DType, DTypeLike
 from namedmesh.core.errors import Error
 from namedmesh.core.graph import Node, apply, require_tensor
@@ -67,6 +67,11 @@ class Identity(RuledOp):
         return inputs[:1]
 
 
+class Range(Op):
+    def compute(self, b: Builder, out: Tensor, splits: Splits, *xs: Sharded) -> Sharded:
+        return b.indices(out.shape[0], splits)
+
+
 class Cast(Op):
     def compute(self, b: Builder, out: Tensor, splits: Splits, *xs: Sharded) -> Sharded:
         return b.map(_cast, xs[0], dtype=out.dtype, to=out.dtype)
@@ -111,7 +116,11 @@ class Rename(Op):
 
 
 def _cast(x: tf.Tensor, to: DType) -> tf.Tensor:
-    return tf.cast(x, to)
+    if x.dtype.is_complex == to.is_complex:
+        return tf.cast(x, to)
+    if x.dtype.is_complex:
+        return tf.cast(tf.math.real(x), to)
+    return tf.complex(tf.cast(x, to.real_dtype), tf.zeros([], to.real_dtype))
 
 
 def passed_on(dy: Tensor, *_: Tensor) -> Tensor:
@@ -186,7 +195,7 @@ def where(condition: Tensor, x: Operand, y: Operand) -> Tensor:
 
 
 def cast(x: Tensor, dtype: DTypeLike) -> Tensor:
-    """`x` converted to another type."""
+    """`x` converted to another type. A complex number becomes real by its real part."""
     dtype = dtypes.as_dtype(dtype)
     return x if require_tensor(x).dtype == dtype else apply(Cast(), [x], x.shape, dtype)
 
@@ -208,14 +217,30 @@ def renamed(x: Tensor, shape: Shape) -> Tensor:
     return apply(Rename(), [x], shape, x.dtype)
 
 
+def arange(dim: Dimension) -> Tensor:
+    return apply(Range(), [], Shape([dim]), tf.int32)
+
+
+def conj(x: Tensor) -> Tensor:
+    """The complex conjugate. A real tensor is its own."""
+    if not require_tensor(x).dtype.is_complex:
+        return x
+    return elementwise(tf.math.conj, [x], lambda dy, *_: conj(dy))
+
+
+def identity(x: Tensor) -> Tensor:
+    """A new tensor with the value of `x`, to which it passes its gradient."""
+    return apply(Identity((passed_on,)), [require_tensor(x)], x.shape, x.dtype)
+
+
 def stop_gradient(x: Tensor) -> Tensor:
     """`x`, taken as a constant by `gradients`."""
     return apply(Identity(()), [require_tensor(x)], x.shape, x.dtype)
 
 
-def with_gradient(y: Tensor, x: Tensor, rule: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-    """`y`, which was computed from `x`, with `rule(dy, y)` as its gradient."""
-    return apply(Identity((None, lambda dy, y, *_: rule(dy, y))), [y, x], y.shape, y.dtype)
+def with_gradient(y: Tensor, x: Tensor, rule: Callable[..., Tensor]) -> Tensor:
+    """`y`, computed from `x`, with the gradient `rule(dy, y, x)`, which closes over no tensor."""
+    return apply(Identity((None, lambda dy, y, _, x: rule(dy, y, x))), [y, x], y.shape, y.dtype)
 
 
 def reduced_shape(x: Tensor, reduced_dim: DimsLike | None) -> Shape:

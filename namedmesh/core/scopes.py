@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import FrameType
 
+from namedmesh.core.context import holding
 from namedmesh.core.errors import Error, user_frames
 
 _NAME = re.compile(r"[\w.\-]+(/[\w.\-]+)*")
@@ -37,13 +37,8 @@ def full_name(name: str) -> str:
     return _current.get().prefix + checked_name(name)
 
 
-@contextlib.contextmanager
-def entered(entry: Entry) -> Iterator[None]:
-    token = _current.set(entry)
-    try:
-        yield
-    finally:
-        _current.reset(token)
+def entered(entry: Entry) -> contextlib.AbstractContextManager[None]:
+    return holding(_current, entry)
 
 
 def scope(name: str) -> contextlib.AbstractContextManager[None]:

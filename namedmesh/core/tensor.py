@@ -103,7 +103,7 @@ class Tensor:
         return f"Tensor({self.shape}, {self.dtype.name}, {state})"
 
     def __getitem__(self, key: Mapping[DimLike, Any]) -> Tensor:
-        return _core("windows").index(self, key)
+        return _core("indexing").index(self, key)
 
     def __neg__(self) -> Tensor:
         return _core("arithmetic").negative(self)

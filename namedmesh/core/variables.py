@@ -4,20 +4,29 @@ from __future__ import annotations
 
 import fnmatch
 from collections.abc import Callable, Collection, Iterable
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from namedmesh.core import scopes
 from namedmesh.core.autodiff import backward, history, seed_of
-from namedmesh.core.dimensions import Shape
+from namedmesh.core.context import holding
+from namedmesh.core.dimensions import Dimension, Shape
 from namedmesh.core.dtypes import DType
 from namedmesh.core.errors import Error, Location, suggestion
-from namedmesh.core.graph import EAGER, Graph, apply, current_graph
-from namedmesh.core.primitives import Identity, passed_on, stop_gradient
+from namedmesh.core.graph import EAGER, Graph, current_graph
+from namedmesh.core.primitives import conj, identity, stop_gradient, where
 from namedmesh.core.random_keys import variable_keys
 from namedmesh.core.tensor import Tensor, tensor
 
 Patterns: TypeAlias = str | Iterable[str] | None
+
+# The stacks of layers that variables now belong to, outermost first, and the place in each.
+stacks: ContextVar[tuple[tuple[Dimension, Tensor], ...]] = ContextVar(
+    "namedmesh_stacks", default=()
+)
+_write_condition: ContextVar[Tensor | None] = ContextVar("namedmesh_write_condition", default=None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +47,15 @@ class Variable:
                 f"{self.dtype.name} {self.shape}. Give one of them another name or scope.",
                 self.location,
             )
+
+
+def stacked(dim: Dimension, index: Tensor) -> AbstractContextManager[None]:
+    return holding(stacks, (*stacks.get(), (dim, index)))
+
+
+def written_only_if(condition: Tensor) -> AbstractContextManager[None]:
+    """Inside, an assignment leaves the variable as it is unless the scalar `condition` holds."""
+    return holding(_write_condition, condition)
 
 
 def matching(names: Collection[str], patterns: Patterns) -> list[str]:
@@ -74,8 +92,8 @@ def read(variable: Variable) -> Tensor:
 def write(variable: Variable, value: Tensor) -> Tensor:
     """Makes `value` what later reads see, and what is stored when the call ends."""
     graph = current_graph()
-    read(variable)
-    new = stop_gradient(value)
+    old, condition = read(variable), _write_condition.get()
+    new = stop_gradient(value if condition is None else where(condition, value, old))
     new.variable = graph.root.variables[variable.name]
     if graph.eager:
         # Dropping the history lets an eager training loop run in constant memory.
@@ -107,7 +125,7 @@ def variable_gradients(loss: Tensor, variables: Patterns = None) -> dict[str, Te
     chosen = matching(reads, variables)
     found = backward(nodes, seeds, [x for name in chosen for x in reads[name]])
     terms = {name: [found[x] for x in reads[name] if x in found] for name in chosen}
-    totals = {name: sum(each[1:], each[0]) for name, each in terms.items() if each}
+    totals = {name: conj(sum(each[1:], each[0])) for name, each in terms.items() if each}
     if not totals:
         raise Error("the loss has a gradient for no trainable variable.")
     return totals
@@ -128,7 +146,7 @@ def _current_value(graph: Graph, variable: Variable) -> Tensor:
         # A tensor of the body's own, which the loop will carry if the body assigns the variable.
         outer = _current_value(graph.parent, variable)
         with graph.active():
-            inner = apply(Identity((passed_on,)), [outer], variable.shape, variable.dtype)
+            inner = identity(outer)
         inner.variable = variable
         graph.values[variable.name] = graph.entry_values[variable.name] = inner
     return graph.values[variable.name]
@@ -137,6 +155,6 @@ def _current_value(graph: Graph, variable: Variable) -> Tensor:
 def _initial_value(variable: Variable) -> Tensor:
     graph = Graph(eager=True)
     graph.random_keys = {name: tensor(key) for name, key in variable_keys(0, variable.name).items()}
-    with graph.active():
+    with graph.active(), holding(stacks, ()):
         value = variable.initializer()
     return Tensor(value.shape, value.dtype, data=value.data)

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
 
 from namedmesh.core.builder import Builder
-from namedmesh.core.dimensions import Dimension, DimLike, Shape, is_integer
-from namedmesh.core.errors import Error
+from namedmesh.core.dimensions import Dimension, Shape
 from namedmesh.core.graph import Node, apply
 from namedmesh.core.op import Op
 from namedmesh.core.primitives import passed_on, reduction
@@ -27,7 +26,7 @@ class Window(Op):
     start: int
 
     def lower(self, b: Builder, node: Node, inputs: Sequence[Sharded]) -> Sequence[Sharded]:
-        (x,) = inputs
+        x = b.reshard(inputs[0], b.choose_splits(node.inputs[0].shape))
         old = node.inputs[0].shape[self.name]
         new = old.resized(node.outputs[0].shape[self.name].size)
         shape = x.shape.replace(old, [new])
@@ -77,20 +76,5 @@ def squeezed(x: Tensor, dims: Shape) -> Tensor:
     return reduction(ANY if x.dtype.is_bool else SUM, x, dims, passed_on, "any")
 
 
-def index(x: Tensor, key: Mapping[DimLike, Any]) -> Tensor:
-    if not isinstance(key, Mapping):
-        raise Error(f'index by name, as in x[{{"length": slice(0, 4)}}], not with {key!r}.')
-    for given, at in key.items():
-        dim = x.shape[given]
-        if is_integer(at):
-            if not -dim.size <= at < dim.size:
-                raise Error(f"index {at} is out of range for {dim}.")
-            x = squeezed(window(x, dim.resized(1), int(at) % dim.size), Shape(dim.resized(1)))
-        elif isinstance(at, slice) and at.step in (None, 1):
-            start, stop, _ = at.indices(dim.size)
-            if stop <= start:
-                raise Error(f"{at} selects nothing from {dim}.")
-            x = window(x, dim.resized(stop - start), start)
-        else:
-            raise Error(f"an index is an integer or a slice of step 1, not {at!r}. Use gather.")
-    return x
+def concat_kernel(*xs: tf.Tensor, axis: int) -> tf.Tensor:
+    return tf.concat(xs, axis)

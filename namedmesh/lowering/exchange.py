@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from namedmesh.core.dimensions import Dimension
 from namedmesh.core.sharding import Sharded, Split
-from namedmesh.core.windows import window_kernel
+from namedmesh.core.windows import concat_kernel, window_kernel
 from namedmesh.lowering.program import ALL_GATHER, PERMUTE, Value
 from namedmesh.lowering.reshard import dynamic_window
 
@@ -50,7 +50,7 @@ def exchange(
             piece = cut(x.value, begin, end - begin)
             shift = hop % old.parts
             pieces.append(b.collective(PERMUTE, old.axes, piece, shift=shift) if shift else piece)
-        (buffer,) = b.call(_concat, pieces, [sized(high - low)], fusible=True, axis=axis)
+        (buffer,) = b.call(concat_kernel, pieces, [sized(high - low)], fusible=True, axis=axis)
         step, base = drift, start - low
     begin_at = b.map(_affine, b.position(old.axes), step=step, base=base).value
     (value,) = b.call(
@@ -62,10 +62,6 @@ def exchange(
         size=split.local,
     )
     return Sharded(value, x.shape.replace(name, [new]), x.dtype, {**x.splits, name: split})
-
-
-def _concat(*xs: tf.Tensor, axis: int) -> tf.Tensor:
-    return tf.concat(xs, axis)
 
 
 def _affine(x: tf.Tensor, step: int, base: int) -> tf.Tensor:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 import tensorflow as tf
 
+from namedmesh.core.functions import Function
 from namedmesh.core.graph import Graph, Node
 from namedmesh.core.reducers import SUM
 from namedmesh.core.sharding import Partial, Sharded, Splits, axes_of
@@ -36,7 +37,7 @@ class Lowering:
         self.layout = layout
         self.splits: dict[Tensor, Splits] = {}
         self._stored = stored or {}
-        self._builder = b = ProgramBuilder(layout, platform, self._lower_body)
+        self._builder = b = ProgramBuilder(layout, platform, self._lower_function)
         self._lowered: dict[Tensor, Sharded] = {}
 
         needed = [*graph.results, *(graph.values[name] for name in graph.assigned)]
@@ -46,7 +47,7 @@ class Lowering:
         variables = {name: self._declare(x) for name, x in graph.entry_values.items()}
         self._commits = Commits(b, {graph.values[name]: variables[name] for name in graph.assigned})
         self._lower_nodes(graph, needed)
-        outputs = [self._delivered(y, layout.splits(y.shape)).value for y in graph.results]
+        outputs = [self._delivered(y, self.splits[y]).value for y in graph.results]
         news = {name: graph.values[name] for name in graph.assigned}
         updates = {name: self._commits.stored(y, self._lowered[y]) for name, y in news.items()}
 
@@ -72,19 +73,26 @@ class Lowering:
     def _delivered(self, y: Tensor, splits: Splits) -> Sharded:
         return self._builder.transposed(self._builder.reshard(self._lowered[y], splits), y.shape)
 
-    def _lower_body(self, body: Graph, carried: Sequence[Sharded]) -> list[Sharded]:
-        self._lowered.update(zip(body.parameters, carried, strict=True))
-        self._lower_nodes(body, body.results)
-        return [self._delivered(y, x.splits) for x, y in zip(carried, body.results, strict=True)]
+    def _lower_function(
+        self, function: Function, inputs: Sequence[Sharded], lazy: Collection[Tensor]
+    ) -> list[Sharded]:
+        outer, self._lowered = self._lowered, dict(zip(function.inputs, inputs, strict=True))
+        self._lower_nodes(function.graph, function.results, set(lazy))
+        inner, self._lowered = self._lowered, outer
+        return [inner[y] for y in function.results]
 
-    def _lower_nodes(self, graph: Graph, results: Sequence[Tensor]) -> None:
+    def _lower_nodes(
+        self, graph: Graph, results: Sequence[Tensor], lazy: Collection[Tensor] = ()
+    ) -> None:
         b = self._builder
         nodes = graph.live_nodes(results)
-        users: dict[Tensor, list[Node | None]] = defaultdict(list, {y: [None] for y in results})
+        users: dict[Tensor, list[Node | None]] = defaultdict(list)
+        for y in results:
+            users[y].append(None)
         for node in nodes:
             for x in node.inputs:
                 users[x].append(node)
-        sweep = None
+        sweep = nodes[0].sweep if nodes else 0
         for node in nodes:
             if node.sweep != sweep:
                 # What was gathered for the forward pass is gathered again for the backward one.
@@ -92,11 +100,14 @@ class Lowering:
                 sweep = node.sweep
             b.location = node.location
             for y, result in zip(node.outputs, self._lower_node(node, users), strict=True):
-                self.splits[y] = own = self.layout.splits(y.shape)
+                self.splits[y] = own = (
+                    result.splits if node.op.pins else self.layout.splits(y.shape)
+                )
                 pending = result.partial is not None and result.partial.reducer is SUM
                 # Waiting with a sum that is to be scattered would keep the whole of it alive.
                 far_ok = own == result.splits
-                keep = pending and _feeds_a_sum(y, users[y], node.sweep, far_ok)
+                leaves = far_ok and y in lazy and users[y] == [None]
+                keep = pending and (leaves or _feeds_a_sum(y, users[y], node.sweep, far_ok))
                 result = result if keep else b.reshard(result, own)
                 self._lowered[y] = self._commits.as_read(y, result)
 

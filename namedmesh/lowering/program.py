@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from namedmesh.core.builder import Kernel
+from namedmesh.core.builder import Kernel, Uncompiled
 from namedmesh.core.dtypes import DType
 from namedmesh.core.errors import Location
 from namedmesh.core.sharding import Reducer
@@ -115,10 +115,11 @@ class Block:
                 yield from instruction.body.walk(times * (instruction.limit or 1))
 
 
-def communicates(instruction: Instruction) -> bool:
+def interrupts(instruction: Instruction) -> bool:
+    """Whether it cannot be part of a compiled stretch."""
     if isinstance(instruction, Loop):
-        return any(communicates(each) for each in instruction.body.instructions)
-    return isinstance(instruction, Collective)
+        return any(map(interrupts, instruction.body.instructions))
+    return isinstance(instruction, Collective) or isinstance(instruction.kernel, Uncompiled)
 
 
 @dataclass(eq=False)

@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import contextlib
 from collections import ChainMap, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
 
-from namedmesh.core.builder import CHECK_PASSED, Builder, Kernel, Spec
+from namedmesh.core.builder import CHECK_PASSED, Builder, Carry, Kernel, Spec
 from namedmesh.core.dimensions import Dimension, Shape
 from namedmesh.core.errors import Location, user_location
-from namedmesh.core.graph import Graph
+from namedmesh.core.functions import Function
 from namedmesh.core.sharding import Sharded, Split, Splits, axes_of, restricted
+from namedmesh.core.tensor import Tensor
 from namedmesh.lowering.exchange import exchange
-from namedmesh.lowering.layout import Layout
+from namedmesh.lowering.layout import Layout, parse_rules
 from namedmesh.lowering.program import (
     ALL_GATHER,
     ALL_REDUCE,
+    PERMUTE,
     Block,
     Check,
     Collective,
@@ -46,20 +49,20 @@ class _Frame:
 
 
 class ProgramBuilder(Builder):
-    """`lower_body` lowers a loop's graph from its parameters to its results."""
+    """`lower_function` does the work of `inline`."""
 
     def __init__(
         self,
         layout: Layout,
         platform: str,
-        lower_body: Callable[[Graph, Sequence[Sharded]], list[Sharded]],
+        lower_function: Callable[..., list[Sharded]],
     ) -> None:
         self.layout = layout
         self.platform = platform
         self.frame = _Frame()
         self.location: Location = user_location()
         self.coordinates: dict[str, Value] = {}
-        self._lower_body = lower_body
+        self._lower_function = lower_function
         self._reserved_axes: tuple[str, ...] = ()
 
     def call(
@@ -81,6 +84,10 @@ class ProgramBuilder(Builder):
         return self.frame.known[key]
 
     def collective(self, kind: str, axes: tuple[str, ...], x: Value, **how: Any) -> Value:
+        # Other collectives are repeated on purpose: their results are too large to keep.
+        key = (kind, axes, x, how.get("shift"))
+        if kind == PERMUTE and key in self.frame.known:
+            return self.frame.known[key][0]
         sizes, parts = list(x.sizes), self.layout.parts(axes)
         if how.get("scatter_axis") is not None:
             sizes[how["scatter_axis"]] //= parts
@@ -88,6 +95,7 @@ class ProgramBuilder(Builder):
             sizes[how["gather_axis"]] *= parts
         varies = x.varies - set(axes) if kind in (ALL_REDUCE, ALL_GATHER) else x.varies | set(axes)
         y = Value(tuple(sizes), x.dtype, varies)
+        self.frame.known[key] = (y,)
         self.frame.block.instructions.append(
             Collective(kind, axes, (x,), (y,), self.location, **how)
         )
@@ -141,28 +149,60 @@ class ProgramBuilder(Builder):
         if all(check.flag is not value.value for check in self.frame.checks):
             self.frame.checks.append(Check(value.value, message, self.location))
 
-    def loop(self, body: Graph, initial: Sequence[Sharded], limit: int | None) -> list[Sharded]:
-        outer = self.frame
+    def inline(
+        self, function: Function, inputs: Sequence[Sharded], lazy: Collection[Tensor] = ()
+    ) -> list[Sharded]:
+        location = self.location
+        results = self._lower_function(function, inputs, lazy)
+        self.location = location
+        return results
+
+    def barrier(self, xs: Sequence[Sharded]) -> list[Sharded]:
+        inputs = tuple(x.value for x in xs)
+        outputs = tuple(Value(x.sizes, x.dtype, x.varies) for x in inputs)
+        self.frame.block.instructions.append(Local(_barrier, (), inputs, outputs, 0, False))
+        return [replace(x, value=y) for x, y in zip(xs, outputs, strict=True)]
+
+    def splits_under(self, rules: Any, dims: Iterable[Dimension]) -> Splits:
+        mesh = self.layout.mesh_shape
+        known = {dim: [a for a in axes if a in mesh] for dim, axes in parse_rules(rules).items()}
+        return Layout(mesh, {dim: axes for dim, axes in known.items() if axes}).splits(dims)
+
+    def loop(self, step: Callable[[Carry], Sequence[Sharded]], limit: int | None) -> list[Sharded]:
+        outer, firsts = self.frame, []
         self.frame = inner = _Frame(known=outer.known.new_child())
-        carried = [self.input(x.shape, x.dtype, x.splits) for x in initial]
         block = inner.block
-        block.parameters = [x.value for x in carried]
-        block.results = [y.value for y in self._lower_body(body, carried)]
+
+        def carry(first: Sharded, fill: Any = None, varies: Iterable[str] = ()) -> Sharded:
+            firsts.append((first, fill))
+            axes = (*axes_of(first.splits), *(first.partial.axes if first.partial else ()), *varies)
+            block.parameters.append(Value(first.sizes, first.dtype, frozenset(axes)))
+            return Sharded(block.parameters[-1], first.shape, first.dtype, first.splits)
+
+        results = list(step(carry))
+        block.results = [y.value for y in results]
         # Each flag is carried too, so that a failure in any iteration is remembered.
         for check in inner.checks:
-            block.parameters.append(Value((), tf.int64, check.flag.varies))
-            block.results += self.call(
-                tf.maximum, [block.parameters[-1], check.flag], [((), tf.int64)]
-            )
+            flag = Sharded(check.flag, Shape(), tf.int64, {})
+            so_far = carry(flag, CHECK_PASSED, check.flag.varies)
+            block.results.append(self.map(tf.maximum, so_far, flag).value)
         block.drop_unused()
         self.frame = outer
 
-        passed = [self.constant(CHECK_PASSED, tf.int64).value for _ in inner.checks]
-        inputs = (*(x.value for x in initial), *passed, *block.free_values())
+        initial = [
+            x if fill is None else self.broadcast(self.constant(fill, x.dtype), x.shape, x.splits)
+            for x, fill in firsts
+        ]
+        inputs = (*(x.value for x in initial), *block.free_values())
         outputs = tuple(Value(x.sizes, x.dtype, x.varies) for x in block.parameters)
         outer.block.instructions.append(Loop(block, inputs, outputs, limit))
-        for check, flag in zip(inner.checks, outputs[len(initial) :], strict=True):
-            outer.checks.append(Check(flag, check.message, check.location))
+        for check, value in zip(inner.checks, outputs[len(results) :], strict=True):
+            outer.checks.append(Check(value, check.message, check.location))
         return [
-            Sharded(y, x.shape, x.dtype, x.splits) for x, y in zip(initial, outputs, strict=False)
+            replace(x, value=y, any_order=False) for x, y in zip(results, outputs, strict=False)
         ]
+
+
+def _barrier(*xs: tf.Tensor) -> Any:
+    ys = xla.optimization_barrier(*xs)
+    return ys[0] if len(xs) == 1 else ys

@@ -33,6 +33,8 @@ def reshard(b: ProgramBuilder, x: Sharded, splits: Splits) -> Sharded:
         elif x.partial:
             value = b.collective(ALL_REDUCE, pending, x.value, reducer=x.partial.reducer)
             x = replace(x, value=value, partial=None)
+        elif name := _padded_otherwise(x, target):
+            x = b.exchange(x, name, 0, x.shape[name], target[name])
         else:
             x = _give_up_axes(b, x, target)
     return x
@@ -40,6 +42,12 @@ def reshard(b: ProgramBuilder, x: Sharded, splits: Splits) -> Sharded:
 
 def _axes(x: Sharded, name: str) -> Axes:
     return x.splits[name].axes if name in x.splits else ()
+
+
+def _padded_otherwise(x: Sharded, target: Splits) -> str | None:
+    """A dimension that has the right axes, but other edges between its slices."""
+    same_axes = (name for name, split in target.items() if _axes(x, name) == split.axes)
+    return next((name for name in same_axes if x.splits[name] != target[name]), None)
 
 
 def _surplus(x: Sharded, name: str, target: Splits) -> Axes:

@@ -15,7 +15,7 @@ from namedmesh.lowering.program import (
     Local,
     Loop,
     Value,
-    communicates,
+    interrupts,
 )
 
 
@@ -42,7 +42,7 @@ class Stretch:
 
 
 # The steps of one stage do not depend on each other.
-Step: TypeAlias = Stretch | Collective | Loop
+Step: TypeAlias = Stretch | Instruction
 Stage: TypeAlias = list[Step]
 
 
@@ -90,22 +90,22 @@ def _phases(
             constants.update(each.outputs)
             continue
         phase = max([now, *(ready.get(x, 0) for x in each.inputs)])
-        if isinstance(each, Local) or not communicates(each):
+        if not interrupts(each):
             local[phase].append(each)
             if any(y.sizes for y in each.outputs):
                 now = phase
         else:
-            assert not isinstance(each, Local)
             # Gathers for the same op travel together.
             if (
-                now == phase > 0
+                isinstance(each, Collective)
+                and now == phase > 0
                 and not local[phase]
                 and all(ready.get(x, 0) < phase for x in each.inputs)
             ):
                 phase -= 1
             between[phase].append(each)
             phase += 1
-            if isinstance(each, Loop) or each.kind != ALL_REDUCE:
+            if not isinstance(each, Collective) or each.kind != ALL_REDUCE:
                 now = phase
         ready.update(dict.fromkeys(each.outputs, phase))
     return local, between, recomputed

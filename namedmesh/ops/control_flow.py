@@ -1,42 +1,74 @@
-"""Loops that run on the mesh."""
+"""Loops and branches that run on the mesh. Outside `compile` they are Python's own."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import optree
 
 from namedmesh.core import scopes, variables
-from namedmesh.core.builder import Builder
-from namedmesh.core.dimensions import is_integer
+from namedmesh.core.dimensions import Dimension, DimLike, is_integer, union
 from namedmesh.core.errors import Error
-from namedmesh.core.graph import Graph, Node, apply_many, current_graph
-from namedmesh.core.op import Op
-from namedmesh.core.primitives import broadcast, constant, operands
-from namedmesh.core.sharding import Sharded
+from namedmesh.core.graph import Graph, current_graph
+from namedmesh.core.lookup import gathered
+from namedmesh.core.primitives import broadcast, cast, constant, operands, where, widened
 from namedmesh.core.tensor import Tensor
+from namedmesh.ops.loop import Term, run_loop
+from namedmesh.ops.slicing import stack
 
 
-@dataclass(frozen=True)
-class While(Op):
-    """Inputs: what `body` carries, of which the first says to go on, then what it reads."""
+def _flatten(nest: Any) -> tuple[list[Tensor], optree.PyTreeSpec]:
+    leaves, structure = optree.tree_flatten(nest)
+    return [operands(leaf)[0] for leaf in leaves], structure
 
-    body: Graph
-    limit: int | None
 
-    def lower(self, b: Builder, node: Node, inputs: Sequence[Sharded]) -> Sequence[Sharded]:
-        carried = zip(inputs, self.body.parameters, strict=False)
-        initial = [
-            b.transposed(b.reshard(x, b.choose_splits(p.shape)), p.shape) for x, p in carried
-        ]
-        return b.loop(self.body, initial, self.limit)
+def _like(
+    olds: Sequence[Tensor], structure: optree.PyTreeSpec, results: Any, what: str
+) -> list[Tensor]:
+    """The leaves of `results`, each checked against the value that it stands in for."""
+    news, returned = optree.tree_flatten(results)
+    if returned.paths() != structure.paths():
+        raise Error(f"{what} must return {structure}, not {returned}.")
+    checked = []
+    for position, (old, new) in enumerate(zip(olds, news, strict=True)):
+        new = new if isinstance(new, Tensor) else constant(new, old.shape, old.dtype)
+        if not new.shape.same_dims(old.shape) or new.dtype != old.dtype:
+            raise Error(
+                f"value {position} is {old.dtype.name} {old.shape}, but {what} returns it as "
+                f"{new.dtype.name} {new.shape}. Broadcast or cast one of them."
+            )
+        checked.append(broadcast(new, old.shape))
+    return checked
 
-    def gradients(
-        self, node: Node, dys: Sequence[Tensor | None], wanted: Sequence[bool]
-    ) -> Sequence[Tensor | None]:
-        raise Error("a compiled while_loop has no gradient. Use a Python loop.", node.location)
+
+def _condition(answer: Any) -> Tensor:
+    (condition,) = operands(answer)
+    if condition.shape or not condition.dtype.is_bool:
+        raise Error(
+            f"the condition must be one boolean, not {condition.dtype.name} {condition.shape}. "
+            "Use reduce_any or reduce_all."
+        )
+    return condition
+
+
+def _iterations() -> Callable[[Tensor], contextlib.AbstractContextManager[None]]:
+    """For one loop: gives each iteration its own random draws, and its layers the same names."""
+    draws = current_graph().root.draws
+    first_draw = draws["call"]
+
+    @contextlib.contextmanager
+    def iteration(count: Tensor) -> Iterator[None]:
+        graph = body = current_graph()
+        if graph.eager:
+            # Numbers the draws as a trace would, which sees the body once.
+            body, draws["call"] = Graph(graph, eager=True), first_draw
+        body.iterations += (count,)
+        with body.active(), scopes.reentered():
+            yield
+
+    return iteration
 
 
 def while_loop(
@@ -49,79 +81,123 @@ def while_loop(
 
     Each input is a tensor, a number or a nest of them, and keeps its dimensions and type.
     Variables that the body asks for are made once, and what it assigns is carried along.
+    Given `max_iterations` it has a gradient, for which the carried values are recorded.
     """
     if not isinstance(inputs, list | tuple):
         raise Error("inputs is a list of the values that the loop carries.")
     if max_iterations is not None and not (is_integer(max_iterations) and max_iterations >= 0):
         raise Error(f"max_iterations must be a Python integer from 0 up, not {max_iterations!r}.")
-    given: Any = list(inputs)
-    leaves, structure = optree.tree_flatten(given)
-    values = [operands(leaf)[0] for leaf in leaves]
+    (values, structure), iteration = _flatten(list(inputs)), _iterations()
 
     def goes_on(count: Tensor, values: Sequence[Tensor]) -> Tensor:
         with scopes.reentered():
-            (answer,) = operands(cond_fn(*structure.unflatten(values)))
-        if answer.shape or not answer.dtype.is_bool:
-            raise Error(
-                f"the condition must be one boolean, not {answer.dtype.name} {answer.shape}. "
-                "Use reduce_any or reduce_all."
-            )
+            answer = _condition(cond_fn(*structure.unflatten(values)))
         return answer if max_iterations is None else answer & (count < max_iterations)
 
-    def step(body: Graph, count: Tensor, values: Sequence[Tensor]) -> list[Tensor]:
-        body.iterations += (count,)
-        with body.active():
-            with scopes.reentered():
-                results = body_fn(*structure.unflatten(values))
-            values = _like(values, structure, results)
-            return [goes_on(count + 1, values), count + 1, *values]
-
-    outer = current_graph()
-    state = [goes_on(constant(0), values), constant(0), *values]
-    if outer.eager:
-        while state[0]:
-            state = step(Graph(outer, eager=True), state[1], state[2:])
-    else:
-        body = Graph(outer)
-        _, count, *carried = [body.parameter(x.shape, x.dtype) for x in state]
-        body.results = step(body, count, carried)
-        state = _apply_loop(body, state, max_iterations)
-    return list(structure.unflatten(state[2:]))
-
-
-def _like(olds: Sequence[Tensor], structure: optree.PyTreeSpec, results: Any) -> list[Tensor]:
-    """The body's results, each checked against the value that it replaces."""
-    several = isinstance(results, list | tuple) and len(results) == structure.num_children
-    given: Any = list(results) if several else [results]
-    news, returned = optree.tree_flatten(given)
-    if returned.paths() != structure.paths():
-        raise Error(f"the body must return {structure}, not {returned}.")
-    checked = []
-    for position, (old, new) in enumerate(zip(olds, news, strict=True)):
-        new = new if isinstance(new, Tensor) else constant(new, old.shape, old.dtype)
-        current_graph().require_visible(new)
-        if not new.shape.same_dims(old.shape) or new.dtype != old.dtype:
-            raise Error(
-                f"carried value {position} enters the body as {old.dtype.name} {old.shape} "
-                f"but leaves as {new.dtype.name} {new.shape}. Broadcast or cast its first value."
+    def step(count: Tensor, *values: Tensor) -> tuple[list[Tensor], list[Term]]:
+        with iteration(count):
+            results = body_fn(*structure.unflatten(values))
+            several = isinstance(results, list | tuple) and len(results) == len(inputs)
+            alone = len(inputs) == 1 and optree.tree_paths(results) == optree.tree_paths(inputs[0])
+            news = _like(
+                values, structure, list(results) if several and not alone else [results], "the body"
             )
-        checked.append(broadcast(new, old.shape))
-    return checked
+            return [goes_on(count + 1, news), *news], []
+
+    count = constant(0)
+    again = goes_on(count, values)
+    if not current_graph().eager:
+        return list(structure.unflatten(run_loop(step, again, values, max_iterations)[0]))
+    while again:
+        again, *values = step(count, *values)[0]
+        count += 1
+    return list(structure.unflatten(values))
 
 
-def _apply_loop(body: Graph, state: Sequence[Tensor], limit: int | None) -> list[Tensor]:
-    assigned = [body.root.variables[name] for name in body.assigned]
-    for variable in assigned:
-        # The body's view of the variable becomes one more value to carry.
-        entry = body.entry_values[variable.name]
-        assert entry.node is not None
-        body.nodes.remove(entry.node)
-        entry.node = None
-        body.parameters.append(entry)
-        body.results.append(body.values[variable.name])
-    carried = [*state, *map(variables.read, assigned)]
-    inputs = [*carried, *body.free_tensors(body.results)]
-    outputs = apply_many(While(body, limit), inputs, [(x.shape, x.dtype) for x in carried])
-    for variable, value in zip(assigned, outputs[len(state) :], strict=True):
-        variables.write(variable, value)
-    return list(outputs[: len(state)])
+def scan(
+    body_fn: Callable[[Any, Any], tuple[Any, Any]],
+    init: Any,
+    xs: Any,
+    dim: DimLike,
+    *,
+    reverse: bool = False,
+    stack_variables: bool = False,
+) -> tuple[Any, Any]:
+    """`carry, y = body_fn(carry, x)` for each entry x of `xs` along `dim`.
+
+    Returns the last carry, and the ys with `dim` first. All may be nests, or None. The body is
+    traced once. With `stack_variables`, each variable that it asks for gets `dim` as its first
+    dimension, and each step sees its own entry: a stack of layers.
+    """
+    (values, structure), iteration = _flatten(init), _iterations()
+    sources, source_structure = _flatten(xs)
+    along = union([x.shape for x in sources])[dim] if sources or isinstance(dim, str) else dim
+    outputs: list[optree.PyTreeSpec] = []
+
+    def step(count: Tensor, *carried: Tensor) -> tuple[list[Tensor], list[Term]]:
+        at = along.size - 1 - count if reverse else count
+        entries = source_structure.unflatten(gathered(x, [at], [along.name]) for x in sources)
+        stacking = variables.stacked(along, at) if stack_variables else contextlib.nullcontext()
+        with iteration(count), stacking:
+            result = body_fn(structure.unflatten(carried), entries)
+        if not isinstance(result, list | tuple) or len(result) != 2:
+            raise Error("the body must return (carry, y). Either may be None.")
+        ys, output_structure = _flatten(result[1])
+        outputs.append(output_structure)
+        news = _like(carried, structure, result[0], "the body")
+        return [count + 1 < along.size, *news], [Term(y, at, along) for y in ys]
+
+    if current_graph().eager:
+        rows = []
+        for count in range(along.size):
+            (_, *values), terms = step(constant(count), *values)
+            rows.append([term.value for term in terms])
+        totals = [stack(ys, along) for ys in zip(*(rows[::-1] if reverse else rows), strict=True)]
+    else:
+        values, totals = run_loop(step, constant(True), values, along.size)
+    return structure.unflatten(values), outputs[0].unflatten(totals)
+
+
+def sum_over(dim: Dimension, fn: Callable[[Tensor], Any]) -> Any:
+    """The sum of the nests `fn(index)`, one at a time. Split sums are reduced once, at the end."""
+    outputs: list[tuple[list[Tensor], optree.PyTreeSpec]] = []
+    iteration = _iterations()
+
+    def step(count: Tensor) -> tuple[list[Tensor], list[Term]]:
+        with iteration(count):
+            outputs.append(_flatten(fn(count)))
+        return [count + 1 < dim.size], [Term(widened(y), count) for y in outputs[-1][0]]
+
+    if current_graph().eager:
+        rows = [[term.value for term in step(constant(count))[1]] for count in range(dim.size)]
+        totals = [sum(ys[1:], ys[0]) for ys in zip(*rows, strict=True)]
+    else:
+        totals = run_loop(step, constant(True), [], dim.size)[1]
+    ys, structure = outputs[0]
+    return structure.unflatten(cast(total, y.dtype) for total, y in zip(totals, ys, strict=True))
+
+
+def cond(pred: Tensor | bool, true_fn: Callable[[], Any], false_fn: Callable[[], Any]) -> Any:
+    """`true_fn()` if `pred` holds, else `false_fn()`. Only that one runs, assigns or fails."""
+    condition = _condition(pred)
+    if current_graph().eager:
+        with scopes.reentered():
+            leaves, structure = _flatten(true_fn() if condition else false_fn())
+        return structure.unflatten(leaves)
+    first: list[tuple[list[Tensor], optree.PyTreeSpec]] = []
+
+    def branch(taken: Tensor, fn: Callable[[], Any]) -> list[Tensor]:
+        """A loop of one iteration or none."""
+
+        def step(count: Tensor) -> tuple[list[Tensor], list[Term]]:
+            with scopes.reentered():
+                results = fn()
+            first.append(first[0] if first else _flatten(results))
+            return [constant(False)], [
+                Term(y, count) for y in _like(*first[0], results, "false_fn")
+            ]
+
+        return run_loop(step, taken, [], 1)[1]
+
+    pairs = zip(branch(condition, true_fn), branch(~condition, false_fn), strict=True)
+    return first[0][1].unflatten(where(condition, x, y) for x, y in pairs)

@@ -2,26 +2,16 @@
 
 from __future__ import annotations
 
-import tensorflow as tf
-
-from namedmesh.core.builder import Builder
-from namedmesh.core.dimensions import Dimension, DimsLike, Shape
+from namedmesh.core.dimensions import Dimension, DimsLike
 from namedmesh.core.dtypes import DTypeLike
-from namedmesh.core.graph import apply, require_tensor
-from namedmesh.core.op import Op
-from namedmesh.core.primitives import cast, constant
-from namedmesh.core.sharding import Sharded, Splits
+from namedmesh.core.graph import require_tensor
+from namedmesh.core.primitives import arange, cast, constant
 from namedmesh.core.tensor import Tensor
-
-
-class Range(Op):
-    def compute(self, b: Builder, out: Tensor, splits: Splits, *xs: Sharded) -> Sharded:
-        return b.indices(out.shape[0], splits)
 
 
 def range(dim: Dimension, dtype: DTypeLike = "int32") -> Tensor:
     """0, 1, 2 and so on along `dim`."""
-    return cast(apply(Range(), [], Shape([dim]), tf.int32), dtype)
+    return cast(arange(dim), dtype)
 
 
 def zeros(shape: DimsLike, dtype: DTypeLike = "float32") -> Tensor:

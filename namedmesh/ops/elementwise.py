@@ -88,7 +88,7 @@ def minimum(x: Operand, y: Operand) -> Tensor:
 def relu(x: Tensor) -> Tensor:
     """max(x, 0), with gradient 0 at 0."""
     # In terms of y, so that x need not be kept for the backward pass.
-    return with_gradient(maximum(x, 0), x, lambda dy, y: where(y > 0, dy, 0))
+    return with_gradient(maximum(x, 0), x, lambda dy, y, _: where(y > 0, dy, 0))
 
 
 def gelu(x: Tensor, approximate: bool = False) -> Tensor:

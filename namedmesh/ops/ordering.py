@@ -12,13 +12,13 @@ from namedmesh.core.dimensions import Dimension, DimLike, Shape
 from namedmesh.core.dtypes import require
 from namedmesh.core.errors import Error
 from namedmesh.core.graph import Node, apply, apply_many, require_tensor
+from namedmesh.core.lookup import scattered
 from namedmesh.core.op import Op
 from namedmesh.core.primitives import cast, renamed, widened
 from namedmesh.core.reducers import SUM, lowest
 from namedmesh.core.sharding import Sharded, Split, Splits, local_sizes, restricted
 from namedmesh.core.tensor import Tensor
 from namedmesh.core.windows import squeezed
-from namedmesh.ops.gather import scattered
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,7 @@ class TopK(Op):
         return _best(b, _top_k_of, [b.reshard(c, rest) for c in candidates], others + self.k, rest)
 
     def gradient(self, node: Node, index: int, dy: Tensor) -> Tensor:
-        shape = node.inputs[0].shape
-        return scattered(dy, node.outputs[1], shape[self.name], shape)
+        return scattered(dy, [node.outputs[1]], [self.name], node.inputs[0].shape)
 
 
 def _best(

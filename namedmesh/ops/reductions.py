@@ -69,7 +69,7 @@ def safe_max(x: Tensor, dims: DimsLike | None) -> Tensor:
 def log_sum_exp_of_shifted(x: Tensor, dims: DimsLike | None) -> Tensor:
     """For x that has had its `safe_max` taken off. The gradient recomputes the exponentials."""
     total = log(reduce_sum(exp(x), dims))
-    return with_gradient(total, x, lambda dy, y: dy * exp(x - _finite_or_zero(y)))
+    return with_gradient(total, x, lambda dy, y, x: dy * exp(x - _finite_or_zero(y)))
 
 
 def reduce_logsumexp(x: Tensor, reduced_dim: DimsLike | None = None) -> Tensor:
@@ -92,4 +92,6 @@ def softmax(x: Tensor, dim: DimsLike) -> Tensor:
     powers = exp(wide - safe_max(wide, dims))
     tiny = np.finfo(wide.dtype.as_numpy_dtype).tiny
     y = powers * (1 / maximum(reduce_sum(powers, dims), tiny))
-    return cast(with_gradient(y, wide, lambda dy, y: y * (dy - reduce_sum(dy * y, dims))), x.dtype)
+    return cast(
+        with_gradient(y, wide, lambda dy, y, _: y * (dy - reduce_sum(dy * y, dims))), x.dtype
+    )

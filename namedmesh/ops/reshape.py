@@ -31,11 +31,16 @@ class Reshape(Op):
                 taken = axes_of(old_splits)
                 if split is None or old[0].name in old_splits or set(split.axes) & set(taken):
                     continue
-                if len(old) == len(new) == 1:
-                    old_splits[old[0].name] = new_splits[new[0].name] = split
+                if len(new) == 1 and prefer_present:
+                    padded = split.padded * old[1:].size
+                elif len(old) == 1:
+                    padded = (new[0].size + -new[0].size % split.parts) * new[1:].size
                 elif old[0].size % split.parts == 0 and new[0].size % split.parts == 0:
-                    old_splits[old[0].name] = split._replace(padded=old[0].size)
-                    new_splits[new[0].name] = split._replace(padded=new[0].size)
+                    padded = old.size
+                else:
+                    continue
+                old_splits[old[0].name] = split._replace(padded=padded // old[1:].size)
+                new_splits[new[0].name] = split._replace(padded=padded // new[1:].size)
         x = b.reshard(x, old_splits)
         # Runs keep their physical order, as long as each lies together.
         runs.sort(key=lambda run: x.axis(run[0][0].name))

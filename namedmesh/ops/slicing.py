@@ -2,59 +2,54 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-
-import tensorflow as tf
-from tensorflow.compiler.tf2xla.python import xla
+from functools import partial
 
 from namedmesh.core.builder import Builder
-from namedmesh.core.dimensions import DimLike, is_integer, name_of, union
+from namedmesh.core.dimensions import Dimension, DimLike, Shape, is_integer, name_of, union
 from namedmesh.core.errors import Error
+from namedmesh.core.functions import trace_alone
 from namedmesh.core.graph import Node, apply, require_tensor
 from namedmesh.core.op import Op
 from namedmesh.core.primitives import broadcast, operands, where
-from namedmesh.core.sharding import Sharded, Splits
+from namedmesh.core.sharding import Sharded
 from namedmesh.core.tensor import Tensor
-from namedmesh.core.windows import window
+from namedmesh.core.windows import concat_kernel, window
 from namedmesh.ops import creation
-from namedmesh.ops.gather import checked_indices, gather
+from namedmesh.ops.reshape import replace_dimensions
 
 
 @dataclass(frozen=True)
-class SetAt(Op):
-    """Inputs: the tensor, the new entry without the dimension `name`, and a scalar index."""
+class Concat(Op):
+    """Its inputs have the output's other dimensions."""
 
     name: str
 
-    def compute(self, b: Builder, out: Tensor, splits: Splits, *xs: Sharded) -> Sharded:
-        x, entry, index = xs
-        if self.name in splits or b.platform == "eager":
-            is_at = b.map(tf.equal, b.indices(out.shape[self.name], splits), index, dtype=tf.bool)
-            return b.map(tf.where, is_at, entry, x, dtype=x.dtype)
-        inputs = [x, b.transposed(entry, x.shape - self.name), index]
-        return b.emit(_set_at, inputs, x.shape, splits, axis=x.axis(self.name))
+    def lower(self, b: Builder, node: Node, inputs: Sequence[Sharded]) -> Sequence[Sharded]:
+        joined = node.outputs[0].shape[self.name]
+        splits = b.choose_splits(node.outputs[0].shape)
+        if self.name in splits:
+            return b.inline(
+                trace_alone(partial(_overlaid, joined), node.inputs, node.location), inputs
+            )
+        order = max(inputs, key=lambda x: (not x.any_order, x.size)).shape
+        xs = [b.transposed(b.reshard(x, splits), x.shape.select(order.names)) for x in inputs]
+        shape = order.replace(self.name, [joined])
+        return [b.emit(concat_kernel, xs, shape, splits, axis=xs[0].axis(self.name))]
 
     def gradient(self, node: Node, index: int, dy: Tensor) -> Tensor:
-        at = node.inputs[2]
-        return gather(dy, at, self.name) if index else set_at(dy, at, self.name, 0)
+        *before, own = (x.shape[self.name] for x in node.inputs[: index + 1])
+        return window(dy, own, sum(dim.size for dim in before))
 
 
-def _set_at(x: tf.Tensor, entry: tf.Tensor, index: tf.Tensor, axis: int) -> tf.Tensor:
-    begin = tf.stack([index if each == axis else 0 for each in range(x.shape.rank)])
-    return xla.dynamic_update_slice(x, tf.expand_dims(entry, axis), begin)
-
-
-def set_at(x: Tensor, index: Tensor | int, dim: DimLike, value: Tensor | float) -> Tensor:
-    """`x` with `value` at `index` along `dim`. With a scalar index, a loop does this in place."""
-    dim = require_tensor(x).shape[dim]
-    x, value = operands(x, value)
-    entry, index = broadcast(value, x.shape - dim), checked_indices(index, dim)
-    if index.shape:
-        return broadcast(
-            where(broadcast(index, entry.shape) == creation.range(dim), entry, x), x.shape
-        )
-    return apply(SetAt(dim.name), [x, entry, index], x.shape, x.dtype)
+def _overlaid(joined: Dimension, *xs: Tensor) -> list[Tensor]:
+    result, start = window(xs[0], joined, 0), xs[0].shape[joined.name].size
+    for x in xs[1:]:
+        result = where(creation.range(joined) < start, result, window(x, joined, -start))
+        start += x.shape[joined.name].size
+    return [result]
 
 
 def _require_integers(**values: int) -> None:
@@ -100,8 +95,83 @@ def concat(xs: Sequence[Tensor], dim: DimLike) -> Tensor:
     name, xs = name_of(dim), operands(*map(require_tensor, xs))
     joined = xs[0].shape[name].resized(sum(x.shape[name].size for x in xs))
     shape = union([x.shape.replace(name, [joined]) for x in xs])
-    result, start = window(xs[0], joined, 0), xs[0].shape[name].size
-    for x in xs[1:]:
-        result = where(creation.range(joined) < start, result, window(x, joined, -start))
-        start += x.shape[name].size
-    return broadcast(result, shape)
+    xs = [broadcast(x, shape.replace(name, [joined.resized(x.shape[name].size)])) for x in xs]
+    return xs[0] if len(xs) == 1 else apply(Concat(name), xs, shape, xs[0].dtype)
+
+
+def split(x: Tensor, dim: DimLike, num_or_sizes: int | Sequence[int]) -> list[Tensor]:
+    """Consecutive parts of `dim`: so many equal ones, or of these sizes."""
+    dim = require_tensor(x).shape[dim]
+    if isinstance(num_or_sizes, Sequence):
+        sizes = list(num_or_sizes)
+    else:
+        _require_integers(num_or_sizes=num_or_sizes)
+        sizes = [dim.size // num_or_sizes for _ in range(min(num_or_sizes, dim.size))]
+    if sum(sizes) != dim.size:
+        raise Error(f"{dim} cannot be split into {num_or_sizes} parts.")
+    starts = itertools.accumulate(sizes, initial=0)
+    return [slice(x, start, size, dim) for start, size in zip(starts, sizes, strict=False)]
+
+
+def stack(xs: Sequence[Tensor], dim: DimLike, axis: int = 0) -> Tensor:
+    """Joins tensors along a new dimension, which stands at position `axis`."""
+    if not isinstance(xs, list | tuple) or not xs:
+        raise Error('takes a list of tensors, as in stack([x, y], "pair").')
+    dim = Dimension(dim, len(xs)) if isinstance(dim, str) else dim
+    if dim.size != len(xs):
+        raise Error(f"{len(xs)} tensors do not fill {dim}.")
+    rest = union([require_tensor(x).shape for x in xs])
+    at = axis % (len(rest) + 1)
+    return concat([broadcast(x, rest[:at] + dim.resized(1) + rest[at:]) for x in xs], dim)
+
+
+def unstack(x: Tensor, dim: DimLike) -> list[Tensor]:
+    """The entries along `dim`."""
+    return [x[{dim: at}] for at in range(require_tensor(x).shape[dim].size)]
+
+
+def with_halos(
+    x: Tensor, blocks: Dimension, block: Dimension, before: int, after: int, wrap: bool = False
+) -> Tensor:
+    """Each block with so many of the elements before and after it. Only those move."""
+    parts = [x]
+    for hop, left in enumerate(range(before, 0, -block.size), 1):
+        size = min(left, block.size)
+        parts.insert(0, shift(slice(x, block.size - size, size, block), hop, blocks, wrap))
+    for hop, left in enumerate(range(after, 0, -block.size), 1):
+        parts.append(shift(slice(x, 0, min(left, block.size), block), -hop, blocks, wrap))
+    return concat(parts, block)
+
+
+def _halo_dims(x: Tensor, blocks_dim: DimLike, block_size_dim: DimLike, halo_size: int) -> Shape:
+    if not is_integer(halo_size) or halo_size < 0:
+        raise Error(f"halo_size must be an integer from 0 up, not {halo_size!r}.")
+    return require_tensor(x).shape.select([blocks_dim, block_size_dim])
+
+
+def halo_exchange(
+    x: Tensor, blocks_dim: DimLike, block_size_dim: DimLike, halo_size: int, wrap: bool = False
+) -> Tensor:
+    """Each block gains `halo_size` elements on both sides: zeros past the ends, unless `wrap`."""
+    blocks, block = _halo_dims(x, blocks_dim, block_size_dim, halo_size)
+    return with_halos(x, blocks, block, halo_size, halo_size, wrap)
+
+
+def left_halo_exchange(
+    x: Tensor, blocks_dim: DimLike, block_size_dim: DimLike, halo_size: int, wrap: bool = False
+) -> Tensor:
+    """`halo_exchange` with the elements before each block alone."""
+    blocks, block = _halo_dims(x, blocks_dim, block_size_dim, halo_size)
+    return with_halos(x, blocks, block, halo_size, 0, wrap)
+
+
+def in_blocks(x: Tensor, dim: DimLike, blocks: Dimension, block: Dimension) -> Tensor:
+    """`dim`, cut or filled up with zeros at its end, as [blocks, block]."""
+    whole = x.shape[dim].resized(blocks.size * block.size)
+    return replace_dimensions(window(x, whole, 0), whole, [blocks, block])
+
+
+def from_blocks(x: Tensor, blocks: DimLike, block: DimLike, dim: Dimension) -> Tensor:
+    """The first elements of [blocks, block] as `dim`."""
+    dims = x.shape.select([blocks, block])
+    return window(replace_dimensions(x, dims, dim.resized(dims.size)), dim, 0)

@@ -3,20 +3,34 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
+
+import numpy as np
 
 from namedmesh.core import variables
-from namedmesh.core.dimensions import DimsLike, Shape
-from namedmesh.core.dtypes import DType, DTypeLike, accumulator, as_dtype
+from namedmesh.core.context import holding
+from namedmesh.core.dimensions import Dimension, DimsLike, Shape
+from namedmesh.core.dtypes import DType, DTypeLike, accumulator, as_dtype, is_differentiable
 from namedmesh.core.errors import Error, user_location
-from namedmesh.core.graph import current_graph
-from namedmesh.core.primitives import broadcast, cast, constant
+from namedmesh.core.graph import current_graph, require_tensor
+from namedmesh.core.lookup import gathered
+from namedmesh.core.primitives import broadcast, cast, constant, identity
 from namedmesh.core.random_keys import key
 from namedmesh.core.scopes import full_name
 from namedmesh.core.tensor import Operand, Tensor, tensor
 from namedmesh.ops import initializers
+from namedmesh.ops.control_flow import scan
+from namedmesh.ops.dynamic import set_at
+from namedmesh.ops.slicing import stack
+
+Interceptor: TypeAlias = Callable[[str, Tensor], Tensor]
+_interceptors: ContextVar[tuple[Interceptor, ...]] = ContextVar(
+    "namedmesh_interceptors", default=()
+)
 
 
 @dataclass(frozen=True, init=False)
@@ -53,35 +67,75 @@ def get_variable(
     """
     types = dtype if isinstance(dtype, VariableDType) else VariableDType(dtype)
     name, shape, stored = full_name(name), Shape(shape), types.master_dtype
-    make = _as_named_ops(initializer, name, shape, stored)
+    stacks = variables.stacks.get()
+    copies = Shape([dim for dim, _ in stacks])
+    make = _as_named_ops(initializer, name, copies, shape, stored)
     variable = variables.Variable(
         name,
-        shape,
+        copies + shape,
         stored,
-        lambda: broadcast(make(), shape),
-        trainable and stored.is_floating,
+        lambda: broadcast(make(), copies + shape),
+        trainable and is_differentiable(stored),
         user_location(),
     )
     value = variables.read(variable)
-    seen = cast(value, types.activation_dtype)
+    seen = _as_seen(value, types.activation_dtype)
+    active = _interceptors.get()
+    for depth in reversed(range(len(active))):
+        # An interceptor's own variables meet only those around it.
+        with holding(_interceptors, active[:depth]):
+            replacement = require_tensor(active[depth](name, seen), "what an interceptor returns")
+        seen = identity(broadcast(replacement, shape))
+        seen.variable = value.variable
+    return seen
+
+
+def _as_seen(value: Tensor, dtype: DType) -> Tensor:
+    """A stored value in the activation type: this layer's entry, if it is one of a stack."""
+    seen = value
+    for dim, index in variables.stacks.get():
+        if dim in seen.shape:
+            seen = gathered(seen, [index], [dim.name])
+    seen = cast(seen, dtype)
     seen.variable = value.variable
     return seen
 
 
-def _as_named_ops(given: Any, name: str, shape: Shape, dtype: DType) -> Callable[[], Tensor]:
+def intercept_variables(fn: Interceptor) -> AbstractContextManager[None]:
+    """Inside the `with` block, `get_variable` gives `fn(full name, value)` for each value."""
+    return holding(_interceptors, (*_interceptors.get(), fn))
+
+
+def not_intercepted() -> AbstractContextManager[None]:
+    return holding(_interceptors, ())
+
+
+def _as_named_ops(
+    given: Any, name: str, copies: Shape, shape: Shape, dtype: DType
+) -> Callable[[], Tensor]:
+    """A maker of first values: one of its own for each of `copies`."""
     if given is None:
         given = initializers.glorot_uniform() if dtype.is_floating else 0
-    if isinstance(given, initializers.Initializer):
-        return lambda: cast(given.make(shape, dtype), dtype)
     if isinstance(given, numbers.Number):
         return lambda: constant(given, shape, dtype)
+    if not (callable(given) or isinstance(given, initializers.Initializer)):
+        if not isinstance(given, Tensor):
+            given = tensor(given, copies + shape if np.ndim(given) > len(shape) else shape, dtype)
+        if given.data is None:
+            raise Error(f'the first value of "{name}" cannot be traced. Use nm.initializers.')
+        (copies + shape).select(given.shape)
+        return lambda: cast(given, dtype)
+    if not copies:
+        if callable(given):
+            return lambda: cast(_called(given, name, shape, dtype), dtype)
+        return lambda: cast(given.make(shape, dtype), dtype)
+
+    def copy(number: int) -> Tensor:
+        return _as_named_ops(given, f"{name}/{number}", copies[1:], shape, dtype)()
+
     if callable(given):
-        return lambda: cast(_called(given, name, shape, dtype), dtype)
-    value = given if isinstance(given, Tensor) else tensor(given, shape, dtype)
-    if value.data is None:
-        raise Error(f'the first value of "{name}" cannot be a traced tensor. Use nm.initializers.')
-    shape.select(value.shape)
-    return lambda: cast(value, dtype)
+        return lambda: stack([copy(number) for number in range(copies[0].size)], copies[0])
+    return lambda: scan(lambda *_: (None, copy(0)), None, None, copies[0])[1]
 
 
 def _called(function: Any, name: str, shape: Shape, dtype: DType) -> Tensor:
@@ -115,15 +169,27 @@ def assign(variable: Tensor, value: Operand) -> Tensor:
         value = constant(value, (), target.dtype)
     if value.dtype not in (target.dtype, variable.dtype):
         raise Error(f'"{target.name}" is {target.dtype.name}, but the value is {value.dtype.name}.')
-    stored = variables.write(target, broadcast(cast(value, target.dtype), target.shape))
-    seen = cast(stored, variable.dtype)
-    seen.variable = target
-    return seen
+    value = broadcast(cast(value, target.dtype), variable.shape)
+    if entry := [(dim, at) for dim, at in variables.stacks.get() if dim not in variable.shape]:
+        value = _with_entry(variables.read(target), entry, value)
+    return _as_seen(variables.write(target, broadcast(value, target.shape)), variable.dtype)
+
+
+def _with_entry(x: Tensor, places: Sequence[tuple[Dimension, Tensor]], value: Tensor) -> Tensor:
+    (dim, index), *inner = places
+    if inner:
+        value = _with_entry(gathered(x, [index], [dim.name]), inner, value)
+    return set_at(x, index, dim, value)
 
 
 def assign_add(variable: Tensor, value: Operand) -> Tensor:
     """Adds to the variable's current value, in the type that it is stored in."""
-    current = variables.read(_variable_of(variable))
+    target = _variable_of(variable)
     if isinstance(value, Tensor) and value.dtype == variable.dtype:
-        value = cast(value, current.dtype)
-    return assign(variable, current + value)
+        value = cast(value, target.dtype)
+    return assign(variable, _as_seen(variables.read(target), target.dtype) + value)
+
+
+def assign_sub(variable: Tensor, value: Operand) -> Tensor:
+    """Subtracts from the variable's current value, in the type that it is stored in."""
+    return assign_add(variable, -value)

@@ -7,7 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from namedmesh.lowering.program import Collective, Loop, Program, Value
+from namedmesh.core.builder import Uncompiled
+from namedmesh.lowering.program import Collective, Local, Loop, Program, Value
 from namedmesh.lowering.schedule import Stage, Step, Stretch, schedule
 from namedmesh.runtime import stretches
 from namedmesh.runtime.collectives import run_collective
@@ -86,7 +87,19 @@ class Executor:
             return [run_collective(self._processors, step, inputs[0])]
         if isinstance(step, Loop):
             return self._run_loop(step, inputs, values)
+        if isinstance(step, Local):
+            return self._run_uncompiled(step, inputs)
         return self._run_stretch(step, inputs)
+
+    def _run_uncompiled(self, step: Local, inputs: Sequence[PerProcessor]) -> list[PerProcessor]:
+        def call(p: int) -> Any:
+            return stretches.run_local(step, [slices[p] for slices in inputs])
+
+        if isinstance(step.kernel, Uncompiled) and step.kernel.once:
+            return [[y] * self._processors.count for y in call(0)]
+        return list(
+            zip(*for_each_twin(self._processors, step.outputs[0].varies, call), strict=True)
+        )
 
     def _run_stretch(self, stretch: Stretch, inputs: Sequence[PerProcessor]) -> list[PerProcessor]:
         function = stretches.compiled(stretch)

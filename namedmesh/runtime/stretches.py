@@ -47,19 +47,23 @@ def _compile(key: _ByStructure) -> Any:
         )
 
 
+def run_local(local: Local, inputs: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
+    returned = local.kernel(*inputs, **dict(local.params))
+    results = [returned] if len(local.outputs) == 1 else returned
+    for y, result in zip(local.outputs, results, strict=True):
+        assert result.dtype == y.dtype, local
+        result.set_shape(y.sizes)
+    return results
+
+
 def _interpret(instructions: Iterable[Instruction], values: dict[Value, tf.Tensor]) -> None:
     for each in instructions:
+        assert isinstance(each, Local | Loop)
         inputs = [values[x] for x in each.inputs]
-        if isinstance(each, Local):
-            result = each.kernel(*inputs, **dict(each.params))
-            results = [result] if len(each.outputs) == 1 else result
-        else:
-            assert isinstance(each, Loop)
-            results = _while(each, inputs, values)
-        for y, result in zip(each.outputs, results, strict=True):
-            assert result.dtype == y.dtype and result.shape.is_compatible_with(y.sizes), each
-            result.set_shape(y.sizes)
-            values[y] = result
+        results = (
+            run_local(each, inputs) if isinstance(each, Local) else _while(each, inputs, values)
+        )
+        values.update(zip(each.outputs, results, strict=True))
 
 
 def _while(loop: Loop, inputs: Sequence[tf.Tensor], outer: dict[Value, tf.Tensor]) -> Any:

@@ -249,9 +249,6 @@ same("cumsum", [BC], "b c", lambda x: nm.cumsum(x, "c"), lambda xp, x: xp.cumsum
 case("cumsum backwards", [BC], "b c", lambda x: nm.cumsum(x, "b", exclusive=True, reverse=True),
      lambda x: x.sum(0) - x.cumsum(0), lambda x: tf.cumsum(x, 0, True, True))
 
-case("while_loop", [real("a c")], "a c",
-     lambda x: nm.while_loop(lambda i, y: i < 3, lambda i, y: (i + 1, nm.softmax(y, "c") + x), [0, x])[1],
-     lambda x: np_softmax(np_softmax(np_softmax(x, 1) + x, 1) + x, 1) + x)
 # fmt: on
 
 

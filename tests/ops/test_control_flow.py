@@ -77,7 +77,7 @@ def test_a_check_that_fails_in_one_iteration_fails_the_call(on):
         (
             lambda x: True,
             lambda x: nm.reduce_sum(x),
-            r"enters .* \[n=5\] but leaves as float32 \[\]",
+            r"is float32 \[n=5\], but .* as float32 \[\]",
         ),
         (lambda x: True, lambda x: (x, x), "must return"),
     ],

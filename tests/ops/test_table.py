@@ -29,6 +29,8 @@ LAYOUTS = {
 NOT_OPS = {
     "assign",
     "assign_add",
+    "assign_sub",
+    "intercept_variables",
     "dims",
     "get_variable",
     "gradients",

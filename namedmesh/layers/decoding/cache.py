@@ -9,7 +9,7 @@ from namedmesh.core.dtypes import DTypeLike
 from namedmesh.core.tensor import Tensor
 from namedmesh.layers.attention import memory_dim_for
 from namedmesh.ops import creation
-from namedmesh.ops.slicing import set_at
+from namedmesh.ops.dynamic import set_at
 
 
 class KVCache(NamedTuple):

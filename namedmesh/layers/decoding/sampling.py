@@ -16,11 +16,11 @@ from namedmesh.core.tensor import Tensor
 from namedmesh.layers.decoding.filters import top_k_filter, top_p_filter
 from namedmesh.ops import creation
 from namedmesh.ops.control_flow import while_loop
+from namedmesh.ops.dynamic import set_at
 from namedmesh.ops.gather import gather
 from namedmesh.ops.ordering import argmax
 from namedmesh.ops.random import Seed, open_uniform
 from namedmesh.ops.reductions import log_softmax, reduce_any
-from namedmesh.ops.slicing import set_at
 
 # (step, latest tokens, state) -> (logits, state)
 StepFn: TypeAlias = Callable[[Tensor, Tensor, Any], tuple[Tensor, Any]]

@@ -3,6 +3,7 @@
 import namedmesh.layers as layers
 import namedmesh.models as models
 import namedmesh.optimizers as optimizers
+import namedmesh.testing as testing
 from namedmesh.core.arithmetic import (
     abs,
     add,
@@ -45,6 +46,7 @@ from namedmesh.core.tensor import Tensor, placeholder, tensor
 from namedmesh.core.variables import reset_eager_state, variable_gradients
 from namedmesh.lowering.lowering import Lowering
 from namedmesh.ops import initializers
+from namedmesh.ops.complex import complex, fft, ifft, imag, real
 from namedmesh.ops.control_flow import cond, scan, while_loop
 from namedmesh.ops.creation import ones, ones_like, range, zeros, zeros_like
 from namedmesh.ops.custom import custom_gradient, recompute_grad
@@ -52,22 +54,41 @@ from namedmesh.ops.dynamic import dynamic_slice, dynamic_update_slice, set_at
 from namedmesh.ops.effects import assert_, constrain, print
 from namedmesh.ops.einsum import einsum
 from namedmesh.ops.elementwise import (
+    acos,
+    asin,
+    atan,
+    atan2,
+    ceil,
+    clip_by_value,
     cos,
+    cosh,
+    elu,
     erf,
     exp,
     expm1,
     floor,
     gelu,
     is_finite,
+    is_inf,
+    is_nan,
+    leaky_relu,
+    log1p,
     maximum,
     minimum,
+    mish,
+    reciprocal,
     relu,
+    round,
     rsqrt,
+    selu,
     sigmoid,
     silu,
     sin,
+    sinh,
+    softplus,
     sqrt,
     square,
+    tan,
     tanh,
 )
 from namedmesh.ops.gather import gather, one_hot, scatter_add
@@ -81,9 +102,11 @@ from namedmesh.ops.reductions import (
     reduce_max,
     reduce_mean,
     reduce_min,
+    reduce_prod,
     softmax,
 )
 from namedmesh.ops.reshape import rename_dimension, replace_dimensions, reshape, transpose
+from namedmesh.ops.slicewise import slicewise
 from namedmesh.ops.slicing import (
     concat,
     halo_exchange,
@@ -105,5 +128,8 @@ from namedmesh.ops.variables import (
     intercept_variables,
 )
 from namedmesh.runtime.mesh import Mesh
+
+# Mesh TensorFlow's names for the same.
+sub, div, swish = subtract, divide, silu
 
 __all__ = [name for name in dir() if not name.startswith("_")]

@@ -10,7 +10,15 @@ from namedmesh.core.builder import Builder, Kernel
 from namedmesh.core.dimensions import union
 from namedmesh.core.dtypes import require
 from namedmesh.core.graph import apply
-from namedmesh.core.primitives import Elementwise, cast, elementwise, operands, passed_on, where
+from namedmesh.core.primitives import (
+    Elementwise,
+    cast,
+    conj,
+    elementwise,
+    operands,
+    passed_on,
+    where,
+)
 from namedmesh.core.sharding import Sharded, Splits
 from namedmesh.core.tensor import Operand, Tensor
 
@@ -75,10 +83,12 @@ def pow(x: Operand, y: Operand) -> Tensor:
     """x ** y. An integer tensor takes only a Python integer from 0 up as its exponent."""
     rules = (
         lambda dy, _, x, y: dy * y * x ** where(y == 0, 1, y - 1),
-        lambda dy, z, x, y: dy * z * log(where(x > 0, x, 1)),
+        lambda dy, z, x, y: dy * z * log(where(x != 0 if x.dtype.is_complex else x > 0, x, 1)),
     )
     exact = isinstance(y, int) and y >= 0
-    return elementwise(tf.pow, [x, y], *rules, kind="numeric" if exact else "floating-point")
+    return elementwise(
+        tf.pow, [x, y], *rules, kind="numeric" if exact else "floating-point or complex"
+    )
 
 
 def log(x: Operand) -> Tensor:
@@ -92,8 +102,15 @@ def sign(x: Operand) -> Tensor:
 
 
 def abs(x: Operand) -> Tensor:
-    """|x|"""
-    return elementwise(tf.abs, [x], lambda dy, _, x: dy * sign(x), kind="real")
+    """|x|, which is real."""
+    (x,) = operands(x)
+    if not x.dtype.is_complex:
+        return elementwise(tf.abs, [x], lambda dy, _, x: dy * sign(x), kind="real")
+
+    def rule(dy: Tensor, y: Tensor, z: Tensor) -> Tensor:
+        return cast(dy / where(y == 0, 1, y), z.dtype) * conj(z)
+
+    return elementwise(tf.abs, [x], rule, dtype=x.dtype.real_dtype)
 
 
 def _predicate(kernel: Kernel, kind: str, *xs: Operand) -> Tensor:

@@ -12,6 +12,8 @@ from namedmesh.core.errors import Error, suggestion
 
 # Indices along a dimension are int32.
 MAX_SIZE = 2**31 - 1
+# Among the ancestors of a dimension that yields. It is no identifier, so no rule has it.
+YIELDS = "<yields>"
 
 
 def is_integer(value: Any) -> bool:
@@ -35,11 +37,18 @@ class Dimension:
         object.__setattr__(self, "size", int(size))
         object.__setattr__(self, "ancestors", ancestors)
 
-    def derive(self, name: str, size: int | None = None) -> Dimension:
-        """A new dimension that follows this one's layout rule, just after it in precedence."""
+    def derive(self, name: str, size: int | None = None, *, yields: bool = False) -> Dimension:
+        """A new dimension that follows this one's layout rule, just after it in precedence.
+
+        One that `yields` comes after every other.
+        """
         if name == self.name:
             raise Error(f'a dimension derived from "{name}" needs another name.')
-        return Dimension(name, self.size if size is None else size, (self.name, *self.ancestors))
+        return Dimension(
+            name,
+            self.size if size is None else size,
+            (self.name, *self.ancestors, *[YIELDS] * yields),
+        )
 
     def resized(self, size: int) -> Dimension:
         return Dimension(self.name, size, self.ancestors)

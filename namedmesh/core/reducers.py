@@ -24,6 +24,7 @@ def zero(dtype: DType) -> Any:
 
 
 SUM = Reducer("sum", tf.reduce_sum, tf.add, zero)
+PRODUCT = Reducer("product", tf.reduce_prod, tf.multiply, lambda dtype: 1)
 MAX = Reducer("max", tf.reduce_max, tf.maximum, lowest)
 MIN = Reducer("min", tf.reduce_min, tf.minimum, highest)
 ANY = Reducer("any", tf.reduce_any, tf.logical_or, zero)

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 from namedmesh.core.dimensions import Dimension, DimLike, Shape, union
+from namedmesh.core.dtypes import require
 from namedmesh.core.errors import Error
 from namedmesh.core.graph import require_tensor
-from namedmesh.core.primitives import cast, where, widened
+from namedmesh.core.primitives import constant, operands, widened
 from namedmesh.core.tensor import Tensor
-from namedmesh.ops import creation
-from namedmesh.ops.einsum import einsum
+from namedmesh.ops.attention import Operands, attend
 from namedmesh.ops.random import dropout
-from namedmesh.ops.reductions import softmax
 from namedmesh.ops.reshape import rename_dimension
 
 
@@ -39,28 +37,22 @@ def attention(
 
     `scale` is 1 / sqrt(size of `key_dim`) by default. A query sees what the boolean `mask` allows,
     and no position after its own along `causal_dim`. It gives zeros if that leaves nothing.
+    With the queries and the memory split alike, keys and values pass round a ring.
     """
     memory, key = require_tensor(k).shape[memory_dim], require_tensor(q).shape[key_dim]
     if memory.name in q.shape:
         raise Error(f'the queries {q.shape} have "{memory.name}" too. Rename it in k and v.')
     k.shape.select(key)
     require_tensor(v).shape.select(memory)
-    pairs = union([q.shape, k.shape]) - key
-    # The order that a batched matmul gives: what both have, then queries, then memory.
-    shared = q.shape & k.shape - key
-    order = shared + (pairs - shared - memory) + memory
-    scores = einsum([widened(q) * (key.size**-0.5 if scale is None else scale), widened(k)], order)
-    if bias is not None:
-        scores += cast(bias, scores.dtype)
-    if causal_dim is not None:
-        scores = where(
-            creation.range(q.shape[causal_dim]) >= creation.range(memory), scores, -math.inf
-        )
+    q = widened(q) * (key.size**-0.5 if scale is None else scale)
+    kept = None
+    if isinstance(dropout_rate, Tensor) or dropout_rate:
+        kept = dropout(constant(1, union([q.shape, k.shape]) - key, q.dtype), dropout_rate)
     if mask is not None:
-        scores = where(mask, scores, -math.inf)
-    weights = dropout(cast(softmax(scores, memory), v.dtype), dropout_rate)
-    result = union([weights.shape, v.shape]) - memory
-    return einsum([weights, v], (q.shape & result) + (result - q.shape))
+        require("boolean", require_tensor(mask, "the mask"))
+    operands(widened(k), widened(v), q)
+    causal = None if causal_dim is None else q.shape[causal_dim]
+    return attend(Operands(q, k, v, bias, mask, kept), key, memory, causal)
 
 
 def causal_attention(

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from namedmesh.core.dimensions import Dimension, Shape
+from namedmesh.core.dimensions import YIELDS, Dimension, Shape
 from namedmesh.core.errors import Error, near_miss, suggestion, user_location
 from namedmesh.core.sharding import Split, Splits
 
@@ -106,7 +106,15 @@ class Layout:
             lineage = (dim.name, *dim.ancestors)
             ruled = next((name for name in lineage if name in self.rules), None)
             if ruled is not None:
-                claims.append((self._ranks[ruled], lineage.index(ruled), dim.name, dim.size, ruled))
+                claims.append(
+                    (
+                        self._ranks[ruled] + len(self.rules) * (YIELDS in lineage),
+                        lineage.index(ruled),
+                        dim.name,
+                        dim.size,
+                        ruled,
+                    )
+                )
         used, splits = set(taken), {}
         for _, _, name, size, ruled in sorted(set(claims)):
             rule = [axis for axis in self.rules[ruled] if self.mesh_shape[axis].size > 1]

@@ -73,6 +73,80 @@ def is_finite(x: Operand) -> Tensor:
     return elementwise(tf.math.is_finite, [x], kind=_REAL, dtype=tf.bool)
 
 
+def reciprocal(x: Operand) -> Tensor:
+    """1 / x"""
+    return elementwise(tf.math.reciprocal, [x], lambda dy, y, _: -dy * y * y)
+
+
+def log1p(x: Operand) -> Tensor:
+    """log(1 + x), accurate near 0."""
+    return elementwise(tf.math.log1p, [x], lambda dy, _, x: dy / (1 + x))
+
+
+def tan(x: Operand) -> Tensor:
+    """The tangent."""
+    return elementwise(tf.tan, [x], lambda dy, y, _: dy * (1 + y * y))
+
+
+def asin(x: Operand) -> Tensor:
+    """The inverse sine."""
+    return elementwise(tf.asin, [x], lambda dy, _, x: dy * rsqrt(1 - x * x), kind=_REAL)
+
+
+def acos(x: Operand) -> Tensor:
+    """The inverse cosine."""
+    return elementwise(tf.acos, [x], lambda dy, _, x: -dy * rsqrt(1 - x * x), kind=_REAL)
+
+
+def atan(x: Operand) -> Tensor:
+    """The inverse tangent."""
+    return elementwise(tf.atan, [x], lambda dy, _, x: dy / (1 + x * x), kind=_REAL)
+
+
+def sinh(x: Operand) -> Tensor:
+    """The hyperbolic sine."""
+    return elementwise(tf.sinh, [x], lambda dy, _, x: dy * cosh(x))
+
+
+def cosh(x: Operand) -> Tensor:
+    """The hyperbolic cosine."""
+    return elementwise(tf.cosh, [x], lambda dy, _, x: dy * sinh(x))
+
+
+def softplus(x: Operand) -> Tensor:
+    """log(1 + exp(x)), without overflow."""
+    return elementwise(tf.math.softplus, [x], lambda dy, _, x: dy * sigmoid(x), kind=_REAL)
+
+
+def ceil(x: Operand) -> Tensor:
+    """The smallest whole number that is at least x."""
+    return elementwise(tf.math.ceil, [x], kind=_REAL)
+
+
+def round(x: Operand) -> Tensor:
+    """The nearest whole number, the even one on a tie."""
+    return elementwise(tf.round, [x], kind=_REAL)
+
+
+def is_nan(x: Operand) -> Tensor:
+    """True where x is NaN."""
+    return elementwise(tf.math.is_nan, [x], kind=_REAL, dtype=tf.bool)
+
+
+def is_inf(x: Operand) -> Tensor:
+    """True where x is infinite."""
+    return elementwise(tf.math.is_inf, [x], kind=_REAL, dtype=tf.bool)
+
+
+def atan2(y: Operand, x: Operand) -> Tensor:
+    """The angle of the point (x, y)."""
+    rules = (
+        (lambda dz, _, y, x: dz * x / (x * x + y * y)),
+        (lambda dz, _, y, x: -dz * y / (x * x + y * y)),
+    )
+    return elementwise(tf.atan2, [y, x], *rules, kind=_REAL)
+
+
 def maximum(x: Operand, y: Operand) -> Tensor:
     """The larger one. On a tie the gradient goes to x."""
     rules = (lambda dy, _, x, y: where(x >= y, dy, 0)), (lambda dy, _, x, y: where(x >= y, 0, dy))
@@ -101,3 +175,28 @@ def gelu(x: Tensor, approximate: bool = False) -> Tensor:
 def silu(x: Tensor) -> Tensor:
     """x * sigmoid(x), also called swish."""
     return x * sigmoid(x)
+
+
+def clip_by_value(x: Tensor, low: Operand, high: Operand) -> Tensor:
+    """x, held between `low` and `high`."""
+    return minimum(maximum(x, low), high)
+
+
+def leaky_relu(x: Tensor, alpha: float = 0.2) -> Tensor:
+    """x where it is positive, else alpha * x."""
+    return where(x > 0, x, alpha * x)
+
+
+def elu(x: Tensor, alpha: float = 1.0) -> Tensor:
+    """x where it is positive, else alpha * (exp(x) - 1)."""
+    return where(x > 0, x, alpha * expm1(minimum(x, 0)))
+
+
+def selu(x: Tensor) -> Tensor:
+    """The self-normalizing `elu` of Klambauer and others."""
+    return 1.0507009873554805 * elu(x, 1.6732632423543772)
+
+
+def mish(x: Tensor) -> Tensor:
+    """x * tanh(softplus(x))"""
+    return x * tanh(softplus(x))

@@ -17,7 +17,7 @@ from namedmesh.core.primitives import (
     widened,
     with_gradient,
 )
-from namedmesh.core.reducers import ALL, ANY, MAX, MIN
+from namedmesh.core.reducers import ALL, ANY, MAX, MIN, PRODUCT
 from namedmesh.core.tensor import Tensor
 from namedmesh.ops.elementwise import exp, is_finite, maximum
 
@@ -44,6 +44,27 @@ def reduce_max(x: Tensor, reduced_dim: DimsLike | None = None) -> Tensor:
 def reduce_min(x: Tensor, reduced_dim: DimsLike | None = None) -> Tensor:
     """The smallest value. Ties share the gradient evenly."""
     return reduction(MIN, x, reduced_dim, _shared_by_ties, "real")
+
+
+def _product_of_the_others(dy: Tensor, y: Tensor, x: Tensor) -> Tensor:
+    dims, is_zero = x.shape - y.shape, x == 0
+    nonzero, zeros = where(is_zero, 1, x), cast(is_zero, "int32")
+    others = reduce_sum(zeros, dims) - zeros
+    # With one zero among the others the product is 0, but its own gradient is not.
+    lone = reduce_sum(where(is_zero, x, 0), dims) - where(is_zero, x, 0)
+    return (
+        dy
+        * reduce_prod(nonzero, dims)
+        / nonzero
+        * where(others == 0, 1, where(others == 1, lone, 0))
+    )
+
+
+def reduce_prod(x: Tensor, reduced_dim: DimsLike | None = None) -> Tensor:
+    """The product."""
+    return cast(
+        reduction(PRODUCT, widened(x), reduced_dim, _product_of_the_others, "numeric"), x.dtype
+    )
 
 
 def reduce_any(x: Tensor, reduced_dim: DimsLike | None = None) -> Tensor:

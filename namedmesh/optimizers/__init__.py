@@ -1,24 +1,19 @@
 """Optimizers, the update rules that they chain, and learning-rate schedules."""
 
-from namedmesh.optimizers.optimizer import SGD, AdamW, Optimizer
+from namedmesh.optimizers.loss_scale import LossScale
+from namedmesh.optimizers.microbatches import microbatched_gradients
+from namedmesh.optimizers.optimizer import SGD, Adafactor, AdamW, Optimizer
 from namedmesh.optimizers.rules import (
     add_weight_decay,
     clip_by_global_norm,
+    clip_by_rms,
     global_norm,
+    masked,
     scale_by_adam,
+    scale_by_factored_rms,
+    scale_by_variable_rms,
     with_momentum,
 )
-from namedmesh.optimizers.schedules import warmup_cosine, warmup_linear
+from namedmesh.optimizers.schedules import inverse_sqrt, warmup_cosine, warmup_linear
 
-__all__ = [
-    "SGD",
-    "AdamW",
-    "Optimizer",
-    "add_weight_decay",
-    "clip_by_global_norm",
-    "global_norm",
-    "scale_by_adam",
-    "warmup_cosine",
-    "warmup_linear",
-    "with_momentum",
-]
+__all__ = [name for name, value in list(globals().items()) if callable(value)]

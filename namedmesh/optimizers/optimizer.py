@@ -11,13 +11,18 @@ from namedmesh.core.graph import current_graph
 from namedmesh.core.primitives import broadcast, cast, widened
 from namedmesh.core.tensor import Tensor
 from namedmesh.core.variables import Patterns, read, variable_gradients
-from namedmesh.ops.variables import assign, assign_add, get_variable
+from namedmesh.ops.variables import assign, assign_add, get_variable, not_intercepted
+from namedmesh.optimizers.loss_scale import LossScale
 from namedmesh.optimizers.rules import (
     ByName,
     Rule,
     add_weight_decay,
     clip_by_global_norm,
+    clip_by_rms,
+    masked,
     scale_by_adam,
+    scale_by_factored_rms,
+    scale_by_variable_rms,
     with_momentum,
 )
 from namedmesh.optimizers.schedules import Schedule
@@ -41,9 +46,16 @@ class Optimizer:
         self.learning_rate = learning_rate
         self.name = scopes.checked_name(name)
 
-    def minimize(self, loss: Tensor, variables: Patterns = None) -> None:
+    def minimize(
+        self, loss: Tensor, variables: Patterns = None, *, loss_scale: LossScale | None = None
+    ) -> None:
         """One step for the trainable variables behind `loss` that match the glob patterns."""
-        self.apply_gradients(variable_gradients(loss, variables))
+        if loss_scale is None:
+            self.apply_gradients(variable_gradients(loss, variables))
+        else:
+            loss_scale.apply(
+                self.apply_gradients, variable_gradients(loss_scale.scaled(loss), variables)
+            )
 
     def apply_gradients(self, gradients: ByName) -> None:
         """One step, from gradients by full variable name."""
@@ -56,7 +68,7 @@ class Optimizer:
             name: broadcast(cast(x, values[name].dtype), values[name].shape)
             for name, x in gradients.items()
         }
-        with scopes.entered(scopes.Entry(f"{self.name}/")):
+        with scopes.entered(scopes.Entry(f"{self.name}/")), not_intercepted():
             step = get_variable("step", [], 0, "int32")
             assign_add(step, 1)
             for rule in self.rules:
@@ -102,6 +114,24 @@ class AdamW(Optimizer):
         clip_norm: float | None = None,
         name: str = "optimizer",
     ) -> None:
-        decay = [add_weight_decay(weight_decay, decayed)] if weight_decay else []
+        decay = [masked(add_weight_decay(weight_decay), decayed)] if weight_decay else []
         rules = [*_clipping(clip_norm), scale_by_adam(beta1, beta2, epsilon), *decay]
         super().__init__(rules, learning_rate, name)
+
+
+class Adafactor(Optimizer):
+    """Keeps row and column statistics of large matrices. Steps scale with a variable's size."""
+
+    def __init__(
+        self,
+        learning_rate: LearningRate = 1e-2,
+        *,
+        decay_power: float = 0.8,
+        clipping_threshold: float = 1.0,
+        min_dim_size_to_factor: int = 128,
+        clip_norm: float | None = None,
+        name: str = "optimizer",
+    ) -> None:
+        factored = scale_by_factored_rms(decay_power, min_size=min_dim_size_to_factor)
+        rules = [factored, clip_by_rms(clipping_threshold), scale_by_variable_rms()]
+        super().__init__(_clipping(clip_norm) + rules, learning_rate, name)

@@ -7,10 +7,12 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TypeAlias
 
 from namedmesh.core.errors import Error
-from namedmesh.core.primitives import cast, constant, reduce_sum, widened
+from namedmesh.core.primitives import cast, conj, constant, reduce_sum, widened
 from namedmesh.core.tensor import Tensor
 from namedmesh.core.variables import Patterns, matching
-from namedmesh.ops.elementwise import expm1, maximum, sqrt, square
+from namedmesh.ops.complex import real
+from namedmesh.ops.elementwise import expm1, maximum, rsqrt, sqrt, square
+from namedmesh.ops.reductions import reduce_mean
 from namedmesh.ops.variables import assign, assign_add, get_variable
 
 ByName: TypeAlias = Mapping[str, Tensor]
@@ -22,15 +24,24 @@ def _slot(name: str, slot: str, like: Tensor) -> Tensor:
     return get_variable(f"{slot}/{name}", like.shape, 0, like.dtype, trainable=False)
 
 
+def _counted(name: str, like: Tensor) -> Tensor:
+    """The variable's own number of steps, since it may join the training late."""
+    return cast(assign_add(get_variable(f"count/{name}", [], 0, "int32"), 1), like.dtype)
+
+
 def _require_fraction(**values: float) -> None:
     for name, value in values.items():
         if not 0 <= value < 1:
             raise Error(f"{name} must be at least 0 and less than 1, not {value!r}.")
 
 
+def _squared_size(x: Tensor) -> Tensor:
+    return real(x * conj(x))
+
+
 def global_norm(xs: Iterable[Tensor]) -> Tensor:
     """The Euclidean norm of all the elements of all the tensors."""
-    squares = [reduce_sum(square(widened(x))) for x in xs] or [constant(0.0)]
+    squares = [reduce_sum(_squared_size(widened(x))) for x in xs] or [constant(0.0)]
     widest = max((x.dtype for x in squares), key=lambda dtype: dtype.size)
     first, *rest = (cast(x, widest) for x in squares)
     return sqrt(sum(rest, first))
@@ -64,22 +75,66 @@ def scale_by_adam(beta1: float = 0.9, beta2: float = 0.999, epsilon: float = 1e-
     _require_fraction(beta1=beta1, beta2=beta2)
 
     def scaled(name: str, x: Tensor) -> Tensor:
-        # Counted for each variable, since one may join the training late.
-        count = cast(assign_add(get_variable(f"count/{name}", [], 0, "int32"), 1), x.dtype)
+        count = _counted(name, x)
         mean, mean_square = _slot(name, "mean", x), _slot(name, "mean_square", x)
         mean = assign(mean, beta1 * mean + (1 - beta1) * x)
-        mean_square = assign(mean_square, beta2 * mean_square + (1 - beta2) * square(x))
+        mean_square = assign(mean_square, beta2 * mean_square + (1 - beta2) * x * conj(x))
         first, second = (-1 / expm1(count * math.log(b)) if b else 1 for b in (beta1, beta2))
         return mean * first / (sqrt(mean_square * second) + epsilon)
 
     return lambda directions, _: {name: scaled(name, x) for name, x in directions.items()}
 
 
-def add_weight_decay(rate: float, variables: Patterns = None) -> Rule:
-    """Adds `rate` times each variable that matches the glob patterns to its direction."""
+def scale_by_factored_rms(
+    decay_power: float = 0.8, epsilon: float = 1e-30, min_size: int = 128
+) -> Rule:
+    """Adafactor's (Shazeer and Stern): over the root of a running mean square, which is kept as
+    means along the two largest dimensions if both have `min_size` or more."""
 
-    def rule(directions: ByName, values: ByName) -> ByName:
-        decayed = matching(directions, variables)
-        return {**directions, **{name: directions[name] + rate * values[name] for name in decayed}}
+    def scaled(name: str, x: Tensor) -> Tensor:
+        fresh, squares = _counted(name, x) ** -decay_power, square(x) + epsilon
 
-    return rule
+        def running(slot: str, value: Tensor) -> Tensor:
+            old = _slot(name, slot, value)
+            return assign(old, (1 - fresh) * old + fresh * value)
+
+        largest = sorted(x.shape, key=lambda dim: -dim.size)[:2]
+        if len(largest) < 2 or largest[1].size < min_size:
+            return x * rsqrt(running("mean_square", squares))
+        rows, columns = (
+            running(f"mean_square_{i}", reduce_mean(squares, dim)) for i, dim in enumerate(largest)
+        )
+        return x * rsqrt(rows / reduce_mean(rows, largest[1])) * rsqrt(columns)
+
+    return lambda directions, _: {name: scaled(name, x) for name, x in directions.items()}
+
+
+def _rms(x: Tensor) -> Tensor:
+    return sqrt(reduce_mean(square(x)))
+
+
+def clip_by_rms(most: float) -> Rule:
+    """Scales each direction so that its root mean square is at most `most`."""
+    return lambda directions, _: {n: x / maximum(_rms(x) / most, 1) for n, x in directions.items()}
+
+
+def scale_by_variable_rms(least: float = 1e-3) -> Rule:
+    """Makes each step relative to its variable's root mean square, or to `least`."""
+    return lambda directions, values: {
+        n: x * maximum(_rms(values[n]), least) for n, x in directions.items()
+    }
+
+
+def add_weight_decay(rate: float) -> Rule:
+    """Adds `rate` times each variable to its direction."""
+    return lambda directions, values: {n: x + rate * values[n] for n, x in directions.items()}
+
+
+def masked(rule: Rule, variables: Patterns) -> Rule:
+    """`rule` for the variables that match the glob patterns. The others pass by it."""
+
+    def chosen_only(directions: ByName, values: ByName) -> ByName:
+        chosen = {name: directions[name] for name in matching(directions, variables)}
+        return {**directions, **rule(chosen, values)}
+
+    return chosen_only

@@ -38,3 +38,12 @@ def warmup_cosine(peak: float, warmup_steps: int, total_steps: int, final: float
 def warmup_linear(peak: float, warmup_steps: int, total_steps: int, final: float = 0.0) -> Schedule:
     """Rises evenly to `peak`, then falls evenly to `final` at `total_steps`."""
     return _warmup_then(lambda t: 1 - t, peak, warmup_steps, total_steps, final)
+
+
+def inverse_sqrt(peak: float, warmup_steps: int) -> Schedule:
+    """Rises evenly to `peak`, then falls as one over the root of the step."""
+    if warmup_steps < 1:
+        raise Error(f"warmup_steps must be 1 or more, not {warmup_steps!r}.")
+    return lambda step: (
+        peak * minimum((step + 1) / warmup_steps, (warmup_steps / (step + 1)) ** 0.5)
+    )

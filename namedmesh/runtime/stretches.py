@@ -41,7 +41,7 @@ def _compile(key: _ByStructure) -> Any:
 
     specs = [tf.TensorSpec(x.sizes, x.dtype) for x in stretch.inputs]
     specs += [tf.TensorSpec((), tf.resource)] * len(stretch.updates)
-    with tf.init_scope(), tf.device(None):
+    with tf.device(None):
         return tf.function(local_work, jit_compile=True, autograph=False).get_concrete_function(
             *specs
         )

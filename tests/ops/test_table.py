@@ -104,7 +104,7 @@ def test_compiles_under_xla_with_static_shapes(case):
     ]
     steps = [step for block in blocks for stage in schedule(block) for step in stage]
     local = [step for step in steps if isinstance(step, Stretch)]
-    assert local or not program.block.instructions
+    assert local or not program.block.instructions or "compiled=False" in case.name
     for stretch in local:
         specs = [tf.TensorSpec(x.sizes, x.dtype) for x in stretch.inputs]
         assert has_static_shapes(stretches.compiled(stretch).__call__, specs)
@@ -121,7 +121,8 @@ def test_a_dynamic_shape_would_be_noticed():
 
 
 def test_every_public_op_is_in_the_table():
-    public = {name for name in nm.__all__ if inspect.isfunction(getattr(nm, name))} - NOT_OPS
+    ops = (getattr(nm, name) for name in nm.__all__)
+    public = {op.__name__ for op in ops if inspect.isfunction(op)} - NOT_OPS
     public |= {
         f"layers.{n}" for n in nm.layers.__all__ if inspect.isfunction(getattr(nm.layers, n))
     }

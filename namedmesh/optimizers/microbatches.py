@@ -1,0 +1,58 @@
+"""The gradient of a large batch, from one part of it at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import optree
+
+from namedmesh.core.dimensions import Dimension, DimLike, is_integer, union
+from namedmesh.core.errors import Error
+from namedmesh.core.lookup import gathered
+from namedmesh.core.primitives import broadcast, cast, reduce_sum, stop_gradient, where, widened
+from namedmesh.core.tensor import Tensor
+from namedmesh.core.variables import Patterns, variable_gradients
+from namedmesh.ops.control_flow import sum_over
+from namedmesh.ops.reshape import replace_dimensions
+
+
+def microbatched_gradients(
+    loss_fn: Callable[..., Any],
+    inputs: Sequence[Any],
+    dim: DimLike,
+    count: int,
+    variables: Patterns = None,
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """The mean loss, and its gradients for `apply_gradients`, from `count` parts of `dim`.
+
+    `loss_fn(*part)` gives losses, or (losses, weights) for a weighted mean over the whole batch.
+    Part i holds every `count`-th row from i on, so no data moves, and sums are reduced once.
+    """
+    nest: Any = list(inputs)
+    leaves, structure = optree.tree_flatten(nest)
+    shapes = [x.shape for x in leaves if isinstance(x, Tensor)]
+    dim = union(shapes)[dim]
+    if not is_integer(count) or count < 1 or dim.size % count:
+        raise Error(f"the number of micro-batches ({count!r}) must divide {dim}.")
+    parts = Dimension(union(shapes).fresh("microbatch"), count)
+    cut = {
+        i: replace_dimensions(x, dim, [dim.resized(dim.size // count), parts])
+        for i, x in enumerate(leaves)
+        if isinstance(x, Tensor) and dim in x.shape
+    }
+
+    def sums(index: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        part = (
+            gathered(cut[i], [index], [parts.name]) if i in cut else x for i, x in enumerate(leaves)
+        )
+        result = loss_fn(*structure.unflatten(part))
+        losses, weights = result if isinstance(result, tuple) else (result, 1)
+        losses = widened(losses)
+        weights = stop_gradient(cast(broadcast(weights, losses.shape), losses.dtype))
+        total = reduce_sum(where(weights != 0, losses * weights, 0))
+        return total, reduce_sum(weights), variable_gradients(total, variables)
+
+    total, weight, gradients = sum_over(parts, sums)
+    share = 1 / where(weight == 0, 1, weight)
+    return total * share, {name: x * cast(share, x.dtype) for name, x in gradients.items()}

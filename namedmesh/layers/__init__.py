@@ -1,9 +1,14 @@
 """Layers and decoding, written in named ops alone. Any of their dimensions may be split."""
 
 from namedmesh.layers.attention import attention, causal_attention
+from namedmesh.layers.decoding.beam import beam_search
 from namedmesh.layers.decoding.cache import KVCache
+from namedmesh.layers.decoding.decoded import Decoded
 from namedmesh.layers.decoding.filters import top_k_filter, top_p_filter
-from namedmesh.layers.decoding.sampling import Decoded, greedy_decode, sample
+from namedmesh.layers.decoding.penalty import LengthPenalty
+from namedmesh.layers.decoding.repetition import block_repeated_ngrams, penalize_repeats
+from namedmesh.layers.decoding.sampling import greedy_decode, sample
+from namedmesh.layers.decoding.tree import gather_tree
 from namedmesh.layers.linear import dense, embedding
 from namedmesh.layers.losses import softmax_cross_entropy_with_logits
 from namedmesh.layers.multihead import cross_attention, self_attention

@@ -11,6 +11,7 @@ from namedmesh.core.errors import Error
 from namedmesh.core.graph import require_tensor
 from namedmesh.core.scopes import layer_scope
 from namedmesh.core.tensor import Tensor
+from namedmesh.layers.stored import StoredMatrix
 from namedmesh.ops import initializers
 from namedmesh.ops.einsum import einsum
 from namedmesh.ops.gather import gather
@@ -28,11 +29,13 @@ def dense(
     activation: Callable[[Tensor], Tensor] | None = None,
     kernel_initializer: Any = None,
     variable_dtype: DTypeLike = None,
+    weight_dtype: str | None = None,
 ) -> Tensor:
     """Replaces `reduced_dims` (by default the last) by `new_dims`, which come last.
 
     Variables: `kernel`, normal with variance 1 / inputs, and `bias`. Where an input and an output
-    of the kernel share a name, the input is `<name>_in`.
+    of the kernel share a name, the input is `<name>_in`. With a `weight_dtype` ("float32",
+    "bfloat16", "float16" or "int8") the kernel is stored for decoding: in that type, outputs first.
     """
     require("floating-point", require_tensor(x))
     new = x.shape.resolve(new_dims)
@@ -45,11 +48,17 @@ def dense(
     for dim in inputs & new:
         source = dim.derive(union([x.shape, new - x.shape]).fresh(f"{dim.name}_in"))
         x, inputs = rename_dimension(x, dim, source), inputs.replace(dim, [source])
-    if kernel_initializer is None:
-        kernel_initializer = initializers.normal(inputs.size**-0.5)
-    dtype = dtype_for(x, variable_dtype)
+    if weight_dtype is not None and kernel_initializer is not None:
+        raise Error("takes kernel_initializer or weight_dtype, not both.")
+    dtype, stddev = dtype_for(x, variable_dtype), inputs.size**-0.5
     with layer_scope(name, "dense"):
-        y = einsum([x, get_variable("kernel", inputs + new, kernel_initializer, dtype)], kept + new)
+        if weight_dtype is None:
+            first = (
+                initializers.normal(stddev) if kernel_initializer is None else kernel_initializer
+            )
+            y = einsum([x, get_variable("kernel", inputs + new, first, dtype)], kept + new)
+        else:
+            y = StoredMatrix.get("kernel", new, inputs, stddev, weight_dtype).times(x)
         if use_bias:
             y += get_variable("bias", new, 0, dtype)
     return activation(y) if activation else y

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from namedmesh.core.dimensions import Dimension, DimLike, Shape
@@ -10,50 +12,79 @@ from namedmesh.core.graph import require_tensor
 from namedmesh.core.scopes import layer_scope
 from namedmesh.core.tensor import Tensor
 from namedmesh.layers.attention import attention, memory_dim_for
-from namedmesh.layers.decoding.cache import KVCache
+from namedmesh.layers.decoding.cache import KVCache, Memory
 from namedmesh.layers.linear import dense
 from namedmesh.layers.positions import rotary
 from namedmesh.ops import creation
-from namedmesh.ops.reshape import rename_dimension, replace_dimensions
+from namedmesh.ops.reshape import rename_dimension, replace_dimensions, transpose
 
 
-def _project(x: Tensor, heads: Dimension, kv: Dimension, name: str) -> Tensor:
-    return dense(x, [heads, kv], use_bias=False, name=name)
+@dataclass(frozen=True)
+class Heads:
+    """The projections of one attention layer, whose variables lie in the current scope.
 
+    Consecutive `heads` share one of the `key_heads`.
+    """
 
-def _key_heads(heads: Dimension, count: int | None, beside: Shape) -> Dimension:
-    if count is None or count == heads.size:
-        return heads
-    if count < 1 or heads.size % count:
-        raise Error(f"kv_heads ({count}) must divide {heads}.")
-    return heads.derive(beside.fresh(f"kv_{heads.name}"), count)
+    heads: Dimension
+    key_heads: Dimension
+    kv: Dimension
+    use_bias: bool
+    weight_dtype: str | None
 
+    @staticmethod
+    def of(
+        heads: Dimension,
+        kv: Dimension,
+        kv_heads: int | None,
+        beside: Shape,
+        use_bias: bool = False,
+        weight_dtype: str | None = None,
+    ) -> Heads:
+        key_heads = heads
+        if kv_heads is not None and kv_heads != heads.size:
+            if kv_heads < 1 or heads.size % kv_heads:
+                raise Error(f"kv_heads ({kv_heads}) must divide {heads}.")
+            key_heads = heads.derive(beside.fresh(f"kv_{heads.name}"), kv_heads)
+        return Heads(heads, key_heads, kv, use_bias, weight_dtype)
 
-def _attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    memory: Dimension,
-    shared: Dimension,
-    io: Dimension,
-    **options: Any,
-) -> Tensor:
-    """For q [..., heads, kv]. Consecutive heads share a key head. Ends with the projection `o`."""
-    heads, kv = q.shape[-2:]
-    if shared == heads:
-        mixed = attention(q, k, v, memory, kv, **options)
-    else:
-        groups = [shared, Dimension(q.shape.fresh("head_in_group"), heads.size // shared.size)]
+    def queries(self, x: Tensor) -> Tensor:
+        return self._grouped(self._dense(x, [self.heads, self.kv], None, "q"))
 
-        def grouped(x: Any) -> Any:
-            has_heads = isinstance(x, Tensor) and heads in x.shape
-            return replace_dimensions(x, heads, groups) if has_heads else x
+    def keys_and_values(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        k, v = (self._dense(x, [self.key_heads, self.kv], None, name) for name in "kv")
+        return k, v
 
-        options = {name: grouped(value) for name, value in options.items()}
-        mixed = replace_dimensions(
-            attention(grouped(q), k, v, memory, kv, **options), groups, heads
-        )
-    return dense(mixed, io, [heads, kv], use_bias=False, name="o")
+    def fused(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """From one kernel, whose dimension `qkv` lists a group's queries, its key, its value."""
+        group = self._group(x.shape)
+        parts = Dimension(x.shape.fresh("qkv"), group.size + 2)
+        y = self._dense(x, [parts, self.key_heads, self.kv], None, "qkv")
+        q = y[{parts: 0}] if group.size == 1 else y[{parts: slice(0, group.size)}]
+        if group.size > 1:
+            q = rename_dimension(q, parts.name, group)
+            q = transpose(q, (q.shape - group).replace(self.kv, [group, self.kv]))
+        return q, y[{parts: -2}], y[{parts: -1}]
+
+    def attend(self, q: Tensor, memory: Memory, io: Dimension, **options: Any) -> Tensor:
+        """Attention, and then the projection `o` to `io`."""
+        k, v, dim, mask, bias = memory
+        mask, bias = (None if x is None else self._grouped(x) for x in (mask, bias))
+        mixed = attention(q, k, v, dim, self.kv, mask, bias=bias, **options)
+        if self.key_heads != self.heads:
+            mixed = replace_dimensions(mixed, q.shape[-3:-1], self.heads)
+        return self._dense(mixed, [io], [self.heads, self.kv], "o")
+
+    def _dense(self, x: Tensor, new: Sequence[Dimension], reduced: Any, name: str) -> Tensor:
+        return dense(x, new, reduced, self.use_bias, name, weight_dtype=self.weight_dtype)
+
+    def _group(self, beside: Shape) -> Dimension:
+        return Dimension(beside.fresh("head_in_group"), self.heads.size // self.key_heads.size)
+
+    def _grouped(self, x: Tensor) -> Tensor:
+        if self.key_heads == self.heads or self.heads not in x.shape:
+            return x
+        return replace_dimensions(x, self.heads, [self.key_heads, self._group(x.shape)])
 
 
 def self_attention(
@@ -68,36 +99,41 @@ def self_attention(
     kv_heads: int | None = None,
     use_rotary: bool = False,
     mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    rotary_base: float = 10000.0,
+    rotary_positions: Tensor | None = None,
+    fused_qkv: bool = False,
+    use_bias: bool = False,
+    weight_dtype: str | None = None,
     **options: Any,
 ) -> tuple[Tensor, KVCache | None]:
     """Multi-head attention over the last dimension of `x`, and the updated cache.
 
-    Without a cache, `positions` is `range(length)`. With one, `x` has no length and `positions` is
-    its place in the cache. `mask` and `bias` call the keys' positions `memory_<length>`; the
-    options are those of `attention`. Variables: `q/kernel`, `k/kernel`, `v/kernel`, `o/kernel`.
+    For a whole sequence `positions` is `range(length)`, and a cache is filled from its start. For
+    one step `x` has no length, and `positions` is its place in the cache. `mask` and `bias` call
+    the keys' positions `memory_<length>`; the options are those of `attention`. Variables:
+    `q/kernel`, `k/kernel` and `v/kernel`, or else `qkv/kernel`, and `o/kernel`.
     """
-    if cache is None and len(require_tensor(positions, "positions").shape) != 1:
-        raise Error(f"without a cache, positions must be range(length), not {positions.shape}.")
-    shared = _key_heads(heads, kv_heads, require_tensor(x).shape)
+    along = require_tensor(positions, "positions").shape
+    if cache is None and len(along) != 1:
+        raise Error(f"without a cache, positions must be range(length), not {along}.")
+    layer = Heads.of(heads, kv, kv_heads, require_tensor(x).shape, use_bias, weight_dtype)
     with layer_scope(name, "self_attention"):
-        q, k, v = (
-            _project(x, heads, kv, "q"),
-            _project(x, shared, kv, "k"),
-            _project(x, shared, kv, "v"),
-        )
+        q, k, v = layer.fused(x) if fused_qkv else (layer.queries(x), *layer.keys_and_values(x))
         if use_rotary:
-            q, k = rotary(q, positions, kv), rotary(k, positions, kv)
-        if cache is None:
-            length = x.shape[positions.shape[0]]
-            memory = memory_dim_for(length, q.shape)
-            k, v = (rename_dimension(each, length, memory) for each in (k, v))
+            at = positions if rotary_positions is None else rotary_positions
+            q, k = rotary(q, at, kv, rotary_base), rotary(k, at, kv, rotary_base)
+        if cache is None or not cache.has_rows(along):
+            length = x.shape[along[0]]
+            dim = memory_dim_for(length, q.shape)
+            k, v = (rename_dimension(each, length, dim) for each in (k, v))
+            memory, cache = Memory(k, v, dim, mask, bias), cache and cache.filled(k, v)
             options["causal_dim"] = length if causal else None
         else:
             cache = cache.updated(positions, k, v)
-            k, v, memory = cache.keys, cache.values, cache.memory_dim
-            written = creation.range(memory) <= positions
-            mask = written if mask is None else mask & written
-        return _attend(q, k, v, memory, shared, x.shape[-1], mask=mask, **options), cache
+            written = creation.range(cache.memory_dim) <= positions
+            memory = cache.memory(written if mask is None else mask & written, bias)
+        return layer.attend(q, memory, x.shape[-1], **options), cache
 
 
 def cross_attention(
@@ -109,6 +145,10 @@ def cross_attention(
     name: str | None = None,
     *,
     kv_heads: int | None = None,
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_bias: bool = False,
+    weight_dtype: str | None = None,
     **options: Any,
 ) -> Tensor:
     """Multi-head attention from `x` to `memory`, each with its channels last.
@@ -116,7 +156,7 @@ def cross_attention(
     The variables and options are those of `self_attention`.
     """
     length = require_tensor(memory).shape[memory_dim]
-    shared = _key_heads(heads, kv_heads, require_tensor(x).shape)
+    layer = Heads.of(heads, kv, kv_heads, require_tensor(x).shape, use_bias, weight_dtype)
     with layer_scope(name, "cross_attention"):
-        k, v = (_project(memory, shared, kv, each) for each in "kv")
-        return _attend(_project(x, heads, kv, "q"), k, v, length, shared, x.shape[-1], **options)
+        seen = Memory(*layer.keys_and_values(memory), length, mask, bias)
+        return layer.attend(layer.queries(x), seen, x.shape[-1], **options)

@@ -3,41 +3,71 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any
 
-from namedmesh.core.arithmetic import log
 from namedmesh.core.dimensions import Dimension, Shape
-from namedmesh.core.dtypes import require
-from namedmesh.core.errors import Error
-from namedmesh.core.graph import require_tensor
-from namedmesh.core.primitives import broadcast, cast, constant, where
+from namedmesh.core.primitives import operands, stop_gradient, where
 from namedmesh.core.tensor import Tensor
-from namedmesh.layers.decoding.filters import top_k_filter, top_p_filter
+from namedmesh.layers.decoding.decoded import Decoded
+from namedmesh.layers.decoding.engine import (
+    EndIds,
+    Options,
+    Progress,
+    Step,
+    StepFn,
+    Strategy,
+    gumbel_noise,
+)
+from namedmesh.layers.decoding.filters import filtered
+from namedmesh.layers.decoding.penalty import ScoreFn
+from namedmesh.layers.decoding.settings import is_zero, real_setting
 from namedmesh.ops import creation
-from namedmesh.ops.control_flow import while_loop
 from namedmesh.ops.gather import gather
 from namedmesh.ops.ordering import argmax
-from namedmesh.ops.random import Seed, open_uniform
-from namedmesh.ops.reductions import log_softmax, reduce_any
-from namedmesh.ops.slicing import set_at
-
-# (step, latest tokens, state) -> (logits, state)
-StepFn: TypeAlias = Callable[[Tensor, Tensor, Any], tuple[Tensor, Any]]
+from namedmesh.ops.random import Seed
+from namedmesh.ops.reductions import log_softmax
 
 
-class Decoded(NamedTuple):
-    """`ids` [batch..., length] has no start token, has the end token, and then padding.
+class _Sampling(Strategy):
+    def __init__(
+        self,
+        start_ids: Tensor,
+        options: Options,
+        temperature: float | Tensor,
+        filters: tuple[int | Tensor | None, float | Tensor | None],
+        seed: Seed,
+        length_penalty: ScoreFn | None,
+    ) -> None:
+        super().__init__(start_ids, Shape(), options)
+        self.temperature = real_setting("temperature", temperature, 0)
+        self.filters, self.seed, self.length_penalty = filters, seed, length_penalty
 
-    `scores` sum the model's own log-probabilities. `log_probs` [batch..., length] are those of
-    the tempered, filtered distribution that each token was drawn from.
-    """
+    def begin(self, progress: Progress) -> Progress:
+        return progress
 
-    ids: Tensor
-    scores: Tensor
-    lengths: Tensor
-    finished: Tensor
-    log_probs: Tensor
+    def advance(self, progress: Progress, step: Step) -> Progress:
+        tokens, log_prob = self._draw(step)
+        # A row in which every token is barred stops there, unfinished.
+        goes = step.active & (gather(step.allowed, tokens, step.vocab) > -math.inf)
+        total = progress.live.totals + gather(step.log_probs, tokens, step.vocab)
+        live = self.extended(progress.live, step.count, goes, tokens, log_prob, total)
+        done = progress.done | live.finished | (step.active & ~goes)
+        return progress._replace(live=live, done=done, tokens=tokens)
+
+    def result(self, progress: Progress) -> Decoded:
+        live, penalty = progress.live, self.length_penalty
+        scores = live.totals if penalty is None else penalty(live.totals, live.lengths)
+        return self.decoded(live, scores, progress.logits)
+
+    def _draw(self, step: Step) -> tuple[Tensor, Tensor]:
+        """Tokens, and their log-probabilities in the distribution that they come from."""
+        (heat,), vocab = operands(self.temperature), step.vocab
+        weights = filtered(step.allowed / where(heat > 0, heat, 1), vocab, *self.filters)
+        if is_zero(self.temperature):
+            return argmax(step.allowed, vocab), creation.zeros(self.rows)
+        noise = where(heat > 0, gumbel_noise(self.rows + vocab, self.seed), 0)
+        tokens = argmax(stop_gradient(weights) + noise, vocab)
+        return tokens, where(heat > 0, gather(log_softmax(weights, vocab), tokens, vocab), 0)
 
 
 def sample(
@@ -46,73 +76,24 @@ def sample(
     state: Any = None,
     *,
     length_dim: Dimension,
-    eos_id: int | None,
+    eos_id: EndIds,
     pad_id: int = 0,
     temperature: float | Tensor = 1.0,
     top_k: int | Tensor | None = None,
     top_p: float | Tensor | None = None,
     seed: Seed = None,
+    length_penalty: ScoreFn | None = None,
+    **options: Any,
 ) -> Decoded:
-    """Draws tokens until every row has given `eos_id` or `length_dim` is full.
+    """Draws tokens until every row has given an end id or `length_dim` is full.
 
     Each step divides by the temperature (0 is greedy), then applies top-k, then top-p. The
-    settings may be tensors. With a per-row `seed`, a row's result depends on no other row.
+    settings may be tensors. With a per-row `seed`, a row's result depends on no other row. Scores
+    sum the model's own log-probabilities. The `options` are those of `decoding.engine.Options`.
     """
-    require("integer", require_tensor(start_ids, "start_ids"))
-    if not isinstance(temperature, Tensor) and not 0 <= temperature < math.inf:
-        raise Error(f"the temperature must be 0 or more, not {temperature!r}.")
-    rows, places = start_ids.shape, start_ids.shape + length_dim
-
-    def choose(logits: Tensor, vocab: Dimension) -> tuple[Tensor, Tensor]:
-        if not isinstance(temperature, Tensor) and temperature == 0:
-            heat = None
-        else:
-            heat = (
-                cast(temperature, "float32")
-                if isinstance(temperature, Tensor)
-                else constant(float(temperature))
-            )
-            logits /= where(heat > 0, heat, 1)
-        if top_k is not None:
-            logits = top_k_filter(logits, vocab, top_k)
-        if top_p is not None:
-            logits = top_p_filter(logits, vocab, top_p)
-        if heat is None:
-            return argmax(logits, vocab), creation.zeros(rows)
-        gumbel = -log(-log(open_uniform(rows + vocab, logits.dtype, seed)))
-        tokens = argmax(logits + where(heat > 0, gumbel, 0), vocab)
-        return tokens, where(heat > 0, gather(log_softmax(logits, vocab), tokens, vocab), 0)
-
-    def goes_on(step: Tensor, tokens: Tensor, state: Any, so_far: Decoded) -> Tensor:
-        return constant(True) if eos_id is None else reduce_any(~so_far.finished)
-
-    def extend(step: Tensor, tokens: Tensor, state: Any, so_far: Decoded) -> tuple[Any, ...]:
-        logits, state = step_fn(step, tokens, state)
-        vocab = _vocab_dim(require_tensor(logits, "the logits"), rows)
-        log_probs = log_softmax(broadcast(cast(logits, "float32"), rows + vocab), vocab)
-        chosen, drawn_log_prob = choose(log_probs, vocab)
-        live = ~so_far.finished
-        so_far = Decoded(
-            set_at(so_far.ids, step, length_dim, where(live, chosen, pad_id)),
-            so_far.scores + where(live, gather(log_probs, chosen, vocab), 0),
-            so_far.lengths + cast(live, "int32"),
-            so_far.finished if eos_id is None else so_far.finished | (chosen == eos_id),
-            set_at(so_far.log_probs, step, length_dim, where(live, drawn_log_prob, 0)),
-        )
-        # An ended row is fed its end token again: the padding may be no token of the model's.
-        return step + 1, where(live, cast(chosen, tokens.dtype), tokens), state, so_far
-
-    nothing = Decoded(
-        constant(pad_id, places, "int32"),
-        creation.zeros(rows),
-        creation.zeros(rows, "int32"),
-        creation.zeros(rows, "bool"),
-        creation.zeros(places),
-    )
-    result: Decoded = while_loop(goes_on, extend, [0, start_ids, state, nothing], length_dim.size)[
-        -1
-    ]
-    return result
+    shared = Options(length_dim, eos_id, pad_id, **options)
+    strategy = _Sampling(start_ids, shared, temperature, (top_k, top_p), seed, length_penalty)
+    return strategy.run(step_fn, state)
 
 
 def greedy_decode(
@@ -121,25 +102,10 @@ def greedy_decode(
     state: Any = None,
     *,
     length_dim: Dimension,
-    eos_id: int | None,
+    eos_id: EndIds,
     pad_id: int = 0,
+    **options: Any,
 ) -> Decoded:
     """`sample` with the most likely token at every step."""
-    return sample(
-        step_fn,
-        start_ids,
-        state,
-        length_dim=length_dim,
-        eos_id=eos_id,
-        pad_id=pad_id,
-        temperature=0,
-    )
-
-
-def _vocab_dim(logits: Tensor, rows: Shape) -> Dimension:
-    extra = logits.shape - rows
-    if len(extra) != 1:
-        raise Error(
-            f"the logits {logits.shape} must have one dimension that the tokens {rows} lack."
-        )
-    return extra[0]
+    options |= {"length_dim": length_dim, "eos_id": eos_id, "pad_id": pad_id}
+    return sample(step_fn, start_ids, state, temperature=0, **options)

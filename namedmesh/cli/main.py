@@ -7,14 +7,14 @@ import sys
 from absl import flags
 
 import namedmesh
-from namedmesh.cli import train
+from namedmesh.cli import decode, train
 from namedmesh.core.errors import Error, suggestion
 
-COMMANDS = {"train": train}
+COMMANDS = {"train": train, "decode": decode}
 
 
 def _usage() -> str:
-    lines = [f"  {name}  {command.__doc__}" for name, command in COMMANDS.items()]
+    lines = [f"  {name:6}  {command.__doc__}" for name, command in COMMANDS.items()]
     return "\n".join(["usage: namedmesh COMMAND [--help] [flags]", "", "commands:", *lines])
 
 

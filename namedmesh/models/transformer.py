@@ -1,35 +1,58 @@
-"""A decoder-only Transformer that serves training and decoding alike."""
+"""One Transformer, decoder-only or encoder-decoder, that serves training and decoding alike."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import gin
 
 import namedmesh.layers as nn
-from namedmesh.core.dimensions import Dimension, DimsLike, dims, is_integer
+from namedmesh.core.dimensions import Dimension, DimsLike, Shape, dims, is_integer
 from namedmesh.core.dtypes import accumulator, as_dtype
 from namedmesh.core.errors import Error
 from namedmesh.core.graph import require_tensor
-from namedmesh.core.scopes import scope
+from namedmesh.core.primitives import broadcast, cast
+from namedmesh.core.scopes import checked_name, scope
 from namedmesh.core.tensor import Tensor
+from namedmesh.layers.attention import memory_dim_for
+from namedmesh.layers.decoding.cache import Memory
+from namedmesh.layers.multihead import Heads
+from namedmesh.layers.stored import StoredMatrix, checked_weight_dtype
 from namedmesh.ops import creation, elementwise, initializers
-from namedmesh.ops.control_flow import while_loop
+from namedmesh.ops.effects import assert_
+from namedmesh.ops.einsum import einsum
+from namedmesh.ops.elementwise import maximum, minimum
 from namedmesh.ops.gather import gather
 from namedmesh.ops.random import dropout
+from namedmesh.ops.reshape import transpose
 from namedmesh.ops.variables import VariableDType, get_variable
 
 T = TypeVar("T")
-Caches = Sequence[nn.KVCache | None]
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": elementwise.relu,
     "squared_relu": lambda x: elementwise.square(elementwise.relu(x)),
     "gelu": elementwise.gelu,
+    "gelu_tanh": functools.partial(elementwise.gelu, approximate=True),
     "silu": elementwise.silu,
 }
 _NORMS = {"rms": nn.rms_norm, "layer": nn.layer_norm}
+_POSITIONS = {name: name for name in ("rotary", "learned", "sinusoidal", "relative", "none")}
+
+
+class State(NamedTuple):
+    """What the decoder keeps between steps: by layer, its cache and the source's keys and values.
+
+    A row's first `padding` places in the caches are empty.
+    """
+
+    caches: Sequence[nn.KVCache | None]
+    source: Sequence[tuple[Tensor, Tensor]] = ()
+    source_mask: Tensor | None = None
+    padding: Tensor | None = None
 
 
 def _choice(setting: str, value: str, options: Mapping[str, T]) -> T:
@@ -40,11 +63,11 @@ def _choice(setting: str, value: str, options: Mapping[str, T]) -> T:
 
 @gin.configurable
 class Transformer:
-    """Pre-norm layers of causal attention and an MLP, with no biases in the projections.
+    """Pre-norm layers of attention and an MLP. docs/decoding.md describes each setting.
 
-    Dimensions: `length`, `embed`, `heads`, `kv`, `ff` and `vocab`; those before `length` in the
-    ids are batch dimensions. `max_length` bounds learned positions only. `dtype` is that of the
-    activations: variables are stored in float32 or wider.
+    Dimensions: `length`, `source_length`, `embed`, `heads`, `kv`, `ff` and `vocab`; any others of
+    the ids are batch dimensions. `max_length` bounds learned positions only. `dtype` is that of the
+    activations: variables are stored in float32 or wider, unless there is a `weight_dtype`.
     """
 
     def __init__(
@@ -61,6 +84,25 @@ class Transformer:
         activation: str = "relu",
         dropout_rate: float = 0.0,
         dtype: str = "float32",
+        *,
+        encoder_layers: int = 0,
+        cross_attention: bool = False,
+        kv_heads: int | None = None,
+        gated: bool = False,
+        fused_qkv: bool = False,
+        attention_bias: bool = False,
+        mlp_bias: bool = False,
+        output_bias: bool = False,
+        tie_embeddings: bool = False,
+        scale_embeddings: bool = False,
+        output_scale: float = 1.0,
+        attention_scale: float | None = None,
+        norm_epsilon: float = 1e-6,
+        rotary_base: float = 10000.0,
+        relative_buckets: int = 32,
+        relative_distance: int = 128,
+        weight_dtype: str | None = None,
+        name: str | None = None,
     ) -> None:
         self.vocab, self.embed, self.heads, self.ff = dims(
             vocab=vocab, embed=embed, heads=heads, ff=ff
@@ -69,81 +111,312 @@ class Transformer:
             raise Error(
                 f"embed ({embed}) is not a multiple of heads ({heads}), so kv must be given."
             )
-        if not is_integer(layers) or layers < 0:
-            raise Error(f"layers must be an integer from 0 up, not {layers!r}.")
+        for setting, count in {"layers": layers, "encoder_layers": encoder_layers}.items():
+            if not is_integer(count) or count < 0:
+                raise Error(f"{setting} must be an integer from 0 up, not {count!r}.")
         self.kv, self.max_length = dims(kv=embed // heads if kv is None else kv, length=max_length)
-        self.layers = layers
+        self.layers, self.encoder_layers = layers, encoder_layers
+        self.has_source = cross_attention or encoder_layers > 0
         self.dropout_rate = dropout_rate
         self.dtype = as_dtype(dtype)
-        self._rotary = _choice("positions", positions, {"rotary": True, "learned": False})
-        self._norm = _choice("norm", norm, _NORMS)
+        self.weight_dtype = None if weight_dtype is None else checked_weight_dtype(weight_dtype)
+        self.name = None if name is None else checked_name(name)
+        self._positions = _choice("positions", positions, _POSITIONS)
+        self._norm = functools.partial(
+            _choice("norm", norm, _NORMS), dim="embed", epsilon=norm_epsilon
+        )
         self._activation = _choice("activation", activation, _ACTIVATIONS)
+        self._heads = Heads.of(self.heads, self.kv, kv_heads, Shape(), attention_bias, weight_dtype)
+        self._gated, self._fused_qkv, self._tied = gated, fused_qkv, tie_embeddings
+        self._mlp_bias, self._output_bias = mlp_bias, output_bias
+        self._scale_embeddings, self._output_scale = scale_embeddings, output_scale
+        self._attention_scale, self._rotary_base = attention_scale, rotary_base
+        self._relative = (relative_buckets, relative_distance)
+        self._variable_dtype = VariableDType(accumulator(self.dtype), self.dtype)
 
-    def __call__(self, ids: Tensor, training: bool = False) -> Tensor:
-        """For each position of `ids`, the logits of the next token."""
+    def __call__(
+        self,
+        ids: Tensor,
+        source: Tensor | None = None,
+        training: bool = False,
+        *,
+        source_lengths: Tensor | None = None,
+    ) -> Tensor:
+        """For each position of `ids`, the logits of the next token.
+
+        `source` is token ids [..., source_length] for the encoder, or an encoder's output
+        [..., source_length, channels] of any width. Its first `source_lengths` positions count.
+        """
+        if isinstance(source, bool):
+            source, training = None, source
         length = require_tensor(ids, "ids").shape["length"]
-        self._require_room(length)
-        positions = creation.range(length)
+        self._require_room(length.size)
         rate = self.dropout_rate if training else 0.0
-        return self._forward(ids, positions, [None] * self.layers, rate)[0]
+        with self._scope():
+            state = self._with_source([None] * self.layers, source, source_lengths, rate)
+            return self._logits(self._decoder(ids, creation.range(length), state, rate)[0])
 
-    def initial_state(self, batch: DimsLike, length: Dimension) -> Caches:
-        """Empty key and value caches with room for `length` positions."""
-        self._require_room(length)
-        return [nn.KVCache.empty(batch, self.heads, length, self.kv, self.dtype)] * self.layers
+    def initial_state(
+        self,
+        batch: DimsLike,
+        length: Dimension,
+        source: Tensor | None = None,
+        source_lengths: Tensor | None = None,
+    ) -> State:
+        """Empty caches with room for `length` positions, and what the decoder needs of `source`."""
+        self._require_room(length.size)
+        return self._empty_state(batch, length, source, source_lengths)
 
-    def step_fn(self, position: Tensor, tokens: Tensor, state: Caches) -> tuple[Tensor, Caches]:
-        """The logits after `tokens`, which stand at `position`, and the updated caches."""
-        return self._forward(tokens, position, state, 0.0)
+    def step_fn(self, position: Tensor, tokens: Tensor, state: State) -> tuple[Tensor, State]:
+        """The logits after `tokens`, which stand at `position`, and the updated state."""
+        with self._scope():
+            x, state = self._decoder(tokens, position, state, 0.0)
+            return self._logits(x), state
+
+    def decode(
+        self,
+        strategy: Callable[..., nn.Decoded],
+        prompt: Tensor,
+        count: int,
+        *,
+        prompt_lengths: Tensor | None = None,
+        source: Tensor | None = None,
+        source_lengths: Tensor | None = None,
+        **settings: Any,
+    ) -> nn.Decoded:
+        """Up to `count` tokens to follow the first `prompt_lengths` of `prompt` [batch..., length].
+
+        `strategy` is `layers.sample`, `greedy_decode` or `beam_search`, and takes the `settings`.
+        The prompt has at least one token, and is read in one pass.
+        """
+        length = require_tensor(prompt, "the prompt").shape["length"]
+        known, rows = length.size - 1, prompt.shape - length
+        room = length.resized(known + count)
+        state = self._empty_state(rows, room, source, source_lengths)
+        aligned = prompt
+        if prompt_lengths is None:
+            self._require_room(room.size)
+        else:
+            assert_(prompt_lengths >= 1, "each prompt needs at least one token to start from.")
+            limit = settings.get("max_length")
+            self._require_room(
+                prompt_lengths + (count if limit is None else minimum(limit, count)) - 1
+            )
+            # With the prompts' ends in line, all rows write to one place of the cache at a time.
+            state = state._replace(padding=length.size - prompt_lengths)
+            aligned = gather(prompt, maximum(creation.range(length) - state.padding, 0), length)
+        if known:
+            early = aligned[{length: slice(0, known)}]
+            with self._scope():
+                state = self._decoder(early, creation.range(length.resized(known)), state, 0.0)[1]
+        return strategy(
+            lambda step, tokens, state: self.step_fn(step + known, tokens, state),
+            aligned[{length: known}],
+            state,
+            length_dim=length.resized(count),
+            prompt=transpose(prompt, rows + length),
+            prompt_lengths=prompt_lengths,
+            prompt_in_state=True,
+            **settings,
+        )
 
     def sample(
         self, prompt: Tensor, count: int, eos_id: int | None = None, **settings: Any
     ) -> nn.Decoded:
-        """Up to `count` tokens to follow `prompt` [batch..., length]. See `layers.sample`."""
-        length = require_tensor(prompt, "the prompt").shape["length"]
-        known = length.size - 1
+        """`decode` with `layers.sample`."""
+        return self.decode(nn.sample, prompt, count, eos_id=eos_id, **settings)
 
-        def read(position: Tensor, state: Caches) -> tuple[Tensor, Caches]:
-            return position + 1, self.step_fn(position, gather(prompt, position, length), state)[1]
+    def encode(
+        self, source: Tensor, source_lengths: Tensor | None = None, training: bool = False
+    ) -> Tensor:
+        """The encoder's output for the token ids `source` [..., source_length]."""
+        lengths = self._source_lengths(source, source_lengths)
+        with self._scope():
+            return self._encoder(source, lengths, self.dropout_rate if training else 0.0)
 
-        state = self.initial_state(prompt.shape - length, length.resized(known + count))
-        if known:
-            _, state = while_loop(lambda position, _: position < known, read, [0, state], known)
-        return nn.sample(
-            lambda step, tokens, state: self.step_fn(step + known, tokens, state),
-            prompt[{length: known}],
-            state,
-            length_dim=length.resized(count),
-            eos_id=eos_id,
-            **settings,
+    def _source_lengths(self, source: Tensor, given: Tensor | None) -> Tensor | None:
+        return given
+
+    def _scope(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self.name is None else scope(self.name)
+
+    def _require_room(self, needed: int | Tensor) -> None:
+        limit = self.max_length.size
+        if self._positions != "learned":
+            return
+        if isinstance(needed, Tensor):
+            assert_(needed <= limit, f"more positions are needed than max_length, {limit}.")
+        elif needed > limit:
+            raise Error(f"{needed} positions are needed, but max_length is {limit}.")
+
+    def _empty_state(
+        self, batch: DimsLike, length: Dimension, source: Tensor | None, lengths: Tensor | None
+    ) -> State:
+        cache = nn.KVCache.empty(batch, self._heads.key_heads, length, self.kv, self.dtype)
+        with self._scope():
+            return self._with_source([cache] * self.layers, source, lengths, 0.0)
+
+    def _with_source(
+        self, caches: Sequence[Any], source: Tensor | None, lengths: Tensor | None, rate: float
+    ) -> State:
+        if self.has_source != (source is not None):
+            raise Error(
+                "this model attends to a source: pass source=."
+                if self.has_source
+                else "this model takes no source: it has no encoder_layers or cross_attention."
+            )
+        if source is None:
+            return State(caches)
+        length = require_tensor(source, "the source").shape["source_length"]
+        lengths = self._source_lengths(source, lengths)
+        encoded = source if source.dtype.is_floating else self._encoder(source, lengths, rate)
+        if encoded.shape[-1] == length:
+            raise Error(f"an encoder's output has its channels last, unlike {encoded.shape}.")
+        order = (encoded.shape[:-1] - length) + [self._heads.key_heads, length, self.kv]
+        pairs = []
+        for number in range(self.layers):
+            with scope(f"layer_{number}/cross_attention"):
+                k, v = self._heads.keys_and_values(cast(encoded, self.dtype))
+            pairs.append((transpose(k, order), transpose(v, order)))
+        return State(caches, pairs, _first(lengths, length))
+
+    def _encoder(self, source: Tensor, lengths: Tensor | None, rate: float) -> Tensor:
+        if not self.encoder_layers:
+            raise Error("this model has no encoder, so its source must be an encoder's output.")
+        length = require_tensor(source, "the source").shape["source_length"]
+        self._require_room(length.size)
+        places, memory = creation.range(length), memory_dim_for(length, source.shape)
+        x = self._tokens(source)
+        with scope("encoder"):
+            x = self._with_positions(x, places)
+            options = {"causal": False, "mask": _first(lengths, memory)}
+            options["bias"] = self._position_bias(places, memory, bidirectional=True)
+            for number in range(self.encoder_layers):
+                with scope(f"layer_{number}"):
+                    x += dropout(self._self_attention(x, places, None, **options)[0], rate)
+                    x += dropout(self._mlp(x), rate)
+            return self._norm(x, name="final_norm")
+
+    def _decoder(
+        self, ids: Tensor, places: Tensor, state: State, rate: float
+    ) -> tuple[Tensor, State]:
+        """`places` is `range(length)` for whole sequences, or else the step's place in the cache."""
+        positions, first = places, next(iter(state.caches), None)
+        options: dict[str, Any] = {}
+        if "length" in places.shape or first is not None:
+            memory = (
+                memory_dim_for(places.shape["length"], ids.shape)
+                if "length" in places.shape or first is None
+                else first.memory_dim
+            )
+            options["bias"] = self._position_bias(places, memory, bidirectional=False)
+            if state.padding is not None:
+                options["mask"] = creation.range(memory) >= state.padding
+        if state.padding is not None:
+            positions = options["rotary_positions"] = maximum(places - state.padding, 0)
+            if self._positions == "learned":
+                # A row that has ended is still stepped beside the others, and may run past the end.
+                positions = minimum(positions, self.max_length.size - 1)
+        x, caches = self._with_positions(self._tokens(ids), positions), []
+        for number, cache in enumerate(state.caches):
+            with scope(f"layer_{number}"):
+                h, cache = self._self_attention(x, places, cache, **options)
+                caches.append(cache)
+                x += dropout(h, rate)
+                if self.has_source:
+                    x += dropout(self._cross_attention(x, state, number), rate)
+                x += dropout(self._mlp(x), rate)
+        return x, state._replace(caches=caches)
+
+    def _table(self) -> Tensor | StoredMatrix:
+        """The token embeddings. They start small where they are scaled up or give logits too."""
+        stddev = self.embed.size**-0.5 if self._tied or self._scale_embeddings else 1.0
+        name, vocab, embed = "tokens/embedding", Shape(self.vocab), Shape(self.embed)
+        if self.weight_dtype is not None:
+            return StoredMatrix.get(name, vocab, embed, stddev, self.weight_dtype)
+        return get_variable(name, vocab + embed, initializers.normal(stddev), self._variable_dtype)
+
+    def _tokens(self, ids: Tensor) -> Tensor:
+        table = self._table()
+        x = gather(table, ids, self.vocab) if isinstance(table, Tensor) else table.rows(ids)
+        return cast(x * self.embed.size**0.5 if self._scale_embeddings else x, self.dtype)
+
+    def _with_positions(self, x: Tensor, positions: Tensor) -> Tensor:
+        if self._positions == "sinusoidal":
+            return x + nn.sinusoidal_positions(None, self.embed, positions, self.dtype)
+        if self._positions != "learned":
+            return x
+        rows = self.max_length
+        table = get_variable(
+            "positions/embedding", [rows, self.embed], initializers.normal(), self._variable_dtype
+        )
+        return x + gather(table, positions, rows)
+
+    def _position_bias(
+        self, places: Tensor, memory: Dimension, bidirectional: bool
+    ) -> Tensor | None:
+        if self._positions != "relative":
+            return None
+        return nn.relative_position_bias(
+            places, creation.range(memory), self.heads, *self._relative, bidirectional, "positions"
         )
 
-    def _require_room(self, length: Dimension) -> None:
-        if not self._rotary and length.size > self.max_length.size:
-            raise Error(
-                f"{length.size} positions are needed, but max_length is {self.max_length.size}."
-            )
+    def _self_attention(
+        self, x: Tensor, places: Tensor, cache: nn.KVCache | None, **options: Any
+    ) -> tuple[Tensor, nn.KVCache | None]:
+        return nn.self_attention(
+            self._norm(x, name="attention_norm"),
+            self.heads,
+            self.kv,
+            places,
+            cache,
+            "attention",
+            kv_heads=self._heads.key_heads.size,
+            use_rotary=self._positions == "rotary",
+            rotary_base=self._rotary_base,
+            fused_qkv=self._fused_qkv,
+            use_bias=self._heads.use_bias,
+            weight_dtype=self.weight_dtype,
+            scale=self._attention_scale,
+            **options,
+        )
 
-    def _forward(
-        self, ids: Tensor, positions: Tensor, caches: Caches, rate: float
-    ) -> tuple[Tensor, Caches]:
-        dtype = VariableDType(accumulator(self.dtype), self.dtype)
-        x = nn.embedding(ids, self.vocab, self.embed, "tokens", variable_dtype=dtype)
-        if not self._rotary:
-            shape = [self.max_length, self.embed]
-            table = get_variable("positions/embedding", shape, initializers.normal(), dtype)
-            x += gather(table, positions, self.max_length)
-        updated = []
-        for number, cache in enumerate(caches):
-            with scope(f"layer_{number}"):
-                h = self._norm(x, self.embed, name="attention_norm")
-                h, cache = nn.self_attention(
-                    h, self.heads, self.kv, positions, cache, "attention", use_rotary=self._rotary
-                )
-                updated.append(cache)
-                x += dropout(h, rate)
-                h = self._norm(x, self.embed, name="mlp_norm")
-                h = self._activation(nn.dense(h, self.ff, use_bias=False, name="mlp/in"))
-                x += dropout(nn.dense(h, self.embed, use_bias=False, name="mlp/out"), rate)
-        x = self._norm(x, self.embed, name="final_norm")
-        return nn.dense(x, self.vocab, use_bias=False, name="logits"), updated
+    def _cross_attention(self, x: Tensor, state: State, layer: int) -> Tensor:
+        h, (k, v) = self._norm(x, name="cross_attention_norm"), state.source[layer]
+        memory = Memory(k, v, k.shape["source_length"], state.source_mask)
+        with scope("cross_attention"):
+            q = self._heads.queries(h)
+            return self._heads.attend(q, memory, self.embed, scale=self._attention_scale)
+
+    def _mlp(self, x: Tensor) -> Tensor:
+        dense = functools.partial(nn.dense, use_bias=self._mlp_bias, weight_dtype=self.weight_dtype)
+        h = self._norm(x, name="mlp_norm")
+        hidden = dense(h, self.ff, name="mlp/in")
+        if self._gated:
+            hidden *= self._activation(dense(h, self.ff, name="mlp/gate"))
+        else:
+            hidden = self._activation(hidden)
+        return dense(hidden, self.embed, name="mlp/out")
+
+    def _logits(self, x: Tensor) -> Tensor:
+        x = self._norm(x, name="final_norm")
+        if self._output_scale != 1:
+            x *= self._output_scale
+        if not self._tied:
+            return nn.dense(
+                x, self.vocab, None, self._output_bias, "logits", weight_dtype=self.weight_dtype
+            )
+        table, shape = self._table(), x.shape.replace(self.embed, [self.vocab])
+        logits = einsum([x, table], shape) if isinstance(table, Tensor) else table.times(x)
+        if self._output_bias:
+            logits += get_variable("logits/bias", [self.vocab], 0, self._variable_dtype)
+        return logits
+
+
+def _first(lengths: Tensor | None, dim: Dimension) -> Tensor | None:
+    """The mask of each row's first `lengths` positions."""
+    if lengths is None:
+        return None
+    lengths = cast(require_tensor(lengths, "source_lengths"), "int32")
+    assert_((lengths >= 0) & (lengths <= dim.size), f"source_lengths must be 0 to {dim.size}.")
+    return broadcast(creation.range(dim) < lengths, lengths.shape + dim)

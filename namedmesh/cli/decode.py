@@ -1,0 +1,132 @@
+"""Decodes each line of a file with a pretrained model."""
+
+from __future__ import annotations
+
+import math
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from absl import flags
+from tqdm import tqdm
+
+from namedmesh.cli import records
+from namedmesh.cli.quiet import start_tensorflow
+from namedmesh.core.errors import Error
+from namedmesh.lowering.layout import Layout
+
+_DTYPES = ["float32", "bfloat16", "float16", "int8"]
+# The settings of `generate`: the kind of flag, its least value and its help.
+_SETTINGS: dict[str, tuple[Any, float | None, str]] = {
+    "beam_size": (flags.DEFINE_integer, 1, "By default 1, which is greedy or sampling."),
+    "max_length": (flags.DEFINE_integer, 1, "The most tokens to generate: by default 128."),
+    "min_length": (flags.DEFINE_integer, 0, "The fewest tokens to generate."),
+    "length_penalty": (flags.DEFINE_float, None, "The exponent alpha: with beams 0.6 by default."),
+    "diversity_rate": (flags.DEFINE_float, 0, "Lowers each of a beam's extensions by its rank."),
+    "temperature": (flags.DEFINE_float, 0, "Above 0, samples."),
+    "top_k": (flags.DEFINE_integer, 1, "Samples from this many best tokens."),
+    "top_p": (flags.DEFINE_float, 0, "Samples from the best tokens that reach this probability."),
+    "num_samples": (flags.DEFINE_integer, 1, "Samples for each line. JSON Lines shows them all."),
+    "repetition_penalty": (flags.DEFINE_float, 1, "Multiplies a seen token's log-probability."),
+    "no_repeat_ngram_size": (flags.DEFINE_integer, 1, "No run of this many tokens recurs."),
+    "batch_size": (flags.DEFINE_integer, 1, "By default 32 lines, or fewer if they are long."),
+}
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    own: dict[str, Any] = {"flag_values": values, "module_name": __name__}
+    for name, default, text in (
+        ("model", None, "A name on the Hugging Face Hub, or a folder. Required."),
+        ("revision", None, "A branch, tag or commit on the hub."),
+        ("input_file", None, "UTF-8, with one input on each line. By default standard input."),
+        ("output_file", None, "Gets a line for each input line. By default standard output."),
+        ("input_field", "text", "The field of a JSON line that holds the input."),
+        ("prefix", "", 'Put before each input, as in "translate English to German: "'),
+        ("mesh_shape", "", 'Such as "x:2,y:2".'),
+        ("layout", "", 'Such as "batch:x,heads:y,ff:y,vocab:y".'),
+    ):
+        flags.DEFINE_string(name, default, text, **own)
+    for name in ("input_format", "output_format"):
+        flags.DEFINE_enum(name, None, records.FORMATS, "By default from the file's name.", **own)
+    flags.DEFINE_enum("dtype", "float32", _DTYPES, "The type in which weights are held.", **own)
+    for name, (define, least, text) in _SETTINGS.items():
+        define(name, None, text, lower_bound=least, **own)
+    flags.DEFINE_integer("seed", 0, "With a line's number, decides its samples.", **own)
+    flags.DEFINE_integer(
+        "max_positions", None, "Replaces the model's limit on tokens in.", 1, **own
+    )
+    flags.DEFINE_bool("keep_finished_in_beam", False, "Beam search with one pool.", **own)
+    flags.DEFINE_bool("check", False, "Compares every logit with a plain float32 pass.", **own)
+    flags.DEFINE_float("check_tolerance", None, "In standard deviations of the logits.", 0, **own)
+
+
+def run(values: flags.FlagValues) -> None:
+    settings = _settings(values)
+    Layout(values.mesh_shape, values.layout)
+    source, target = (
+        None if path in (None, "-") else os.path.expanduser(path)
+        for path in (values.input_file, values.output_file)
+    )
+    input_format = values.input_format or records.format_of(source, "text")
+    output_format = values.output_format or records.format_of(target, input_format)
+    if values.num_samples not in (None, 1) and output_format == "text":
+        raise flags.Error("--num_samples needs --output_format=jsonl: text shows one a line.")
+    inputs = records.read(source, input_format, values.input_field)
+    if source and target and os.path.isfile(target) and os.path.samefile(source, target):
+        raise flags.Error("--output_file is the input file, which it would replace.")
+    with records.writing(target) as lines:
+        # A blank line stays blank.
+        texts = {i: values.prefix + each.text for i, each in enumerate(inputs) if each.text.strip()}
+        found = dict(zip(texts, _decode(values, texts, settings, source), strict=True))
+        lines += (
+            records.formatted(x, found.get(i, []), output_format) for i, x in enumerate(inputs)
+        )
+
+
+def _settings(values: flags.FlagValues) -> dict[str, Any]:
+    settings = {name: values[name].value for name in _SETTINGS if values[name].value is not None}
+    for name, value in settings.items():
+        if isinstance(value, float) and not math.isfinite(value):
+            raise flags.Error(f"--{name} must be a finite number, not {value}.")
+    if not 0 < settings.get("top_p", 1) <= 1:
+        raise flags.Error(f"--top_p must be above 0 and at most 1, not {values.top_p}.")
+    if settings.get("min_length", 0) > settings.get("max_length", math.inf):
+        raise flags.Error("--min_length exceeds --max_length.")
+    if values.check_tolerance is not None and not values.check:
+        raise flags.Error("--check_tolerance needs --check.")
+    if not values.model:
+        raise flags.Error("--model is required.")
+    return settings | {"keep_finished_in_beam": values.keep_finished_in_beam}
+
+
+def _decode(
+    values: flags.FlagValues, texts: dict[int, str], settings: dict[str, Any], source: str | None
+) -> Sequence[Any]:
+    """The hypotheses for `texts`, which are keyed by line from 0."""
+    start_tensorflow()
+    from namedmesh import models
+    from namedmesh.models.generation import InputError
+    from namedmesh.runtime.mesh import Mesh
+
+    mesh = Mesh(values.mesh_shape, values.layout)
+    limits = {"revision": values.revision, "max_positions": values.max_positions}
+    model = models.load(values.model, mesh, values.dtype, **limits)
+    settings = settings | {"seed": [values.seed * 2**32 + line for line in texts]}
+    try:
+        with tqdm(total=len(texts), unit="line", mininterval=1) as bar:
+            settings["progress"] = bar.update
+            if not values.check:
+                return model.generate(list(texts.values()), **settings)
+            agreement = models.cross_check(
+                model, list(texts.values()), tolerance=values.check_tolerance, **settings
+            )
+    except InputError as error:
+        line = list(texts)[error.index] + 1
+        raise Error(f"line {line} of {records.name_of(source)} {error.problem}") from None
+    print(
+        f"Check passed: over {agreement.steps} steps, logits differ by at most "
+        f"{agreement.worst:.2g} standard deviations. The tolerance is {agreement.tolerance}.",
+        file=sys.stderr,
+    )
+    return agreement.hypotheses

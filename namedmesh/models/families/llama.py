@@ -1,0 +1,70 @@
+"""Llama, and models saved in its form, such as SmolLM2."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from namedmesh.models.families.config import Blueprint, Config
+
+ARCHITECTURES = ("LlamaForCausalLM",)
+
+
+def blueprint(config: Config, tensors: Collection[str]) -> Blueprint:
+    embed, layers = config.size("hidden_size", 4096), config.layers("num_hidden_layers", 32)
+    heads = config.size("num_attention_heads", 32)
+    kv_heads = config.size("num_key_value_heads", heads)
+    tied = config.flag("tie_word_embeddings", False)
+    attention_bias, mlp_bias = config.flag("attention_bias", False), config.flag("mlp_bias", False)
+    settings = {
+        "vocab": config.size("vocab_size", 32000),
+        "embed": embed,
+        "heads": heads,
+        "kv_heads": kv_heads,
+        "kv": config.size("head_dim", embed // heads),
+        "ff": config.size("intermediate_size", 11008),
+        "layers": layers,
+        "positions": "rotary",
+        "rotary_base": _rotary_base(config),
+        "norm_epsilon": config.number("rms_norm_eps", 1e-6),
+        "activation": config.activation("hidden_act", "silu"),
+        "gated": True,
+        "attention_bias": attention_bias,
+        "mlp_bias": mlp_bias,
+        "tie_embeddings": tied,
+    }
+    positions = config.size("max_position_embeddings", 2048)
+    plan = Blueprint(settings, positions, "bos_token_id", {"bos_token_id": 1, "eos_token_id": 2})
+    plan.add("tokens/embedding", "model.embed_tokens.weight", "vocab, embed")
+    plan.add("final_norm/scale", "model.norm.weight", "embed")
+    if not tied:
+        plan.add_linear("logits", "lm_head", "vocab", "embed")
+    fused = f"{'heads' if kv_heads == heads else 'kv_heads'} qkv kv"
+    for number in range(layers):
+        own, block = f"layer_{number}", f"model.layers.{number}"
+        plan.add(f"{own}/attention_norm/scale", f"{block}.input_layernorm.weight", "embed")
+        plan.add(f"{own}/mlp_norm/scale", f"{block}.post_attention_layernorm.weight", "embed")
+        for name, count in {"q": heads // kv_heads, "k": 1, "v": 1}.items():
+            module = f"{block}.self_attn.{name}_proj"
+            plan.add_linear(f"{own}/attention/qkv", module, fused, "embed", attention_bias, count)
+        module = f"{block}.self_attn.o_proj"
+        plan.add_linear(f"{own}/attention/o", module, "embed", "heads kv", attention_bias)
+        plan.add_linear(f"{own}/mlp/gate", f"{block}.mlp.gate_proj", "ff", "embed", mlp_bias)
+        plan.add_linear(f"{own}/mlp/in", f"{block}.mlp.up_proj", "ff", "embed", mlp_bias)
+        plan.add_linear(f"{own}/mlp/out", f"{block}.mlp.down_proj", "embed", "ff", mlp_bias)
+    return plan
+
+
+def _rotary_base(config: Config) -> float:
+    config.one_of("rope_interleaved", False, [False])
+    config.one_of("partial_rotary_factor", 1.0, [1.0])
+    config.one_of("sliding_window", None, [None])
+    base = config.number("rope_theta", 10000.0)
+    for key in ("rope_scaling", "rope_parameters"):
+        given = config.get(key, {})
+        if not isinstance(given, dict):
+            raise config.refusal(key, "it must be an object")
+        is_plain = given.get("rope_type", given.get("type", "default")) == "default"
+        if not is_plain or given.get("partial_rotary_factor", 1) != 1:
+            raise config.refusal(key, "only unscaled rotary positions are supported")
+        base = Config(given).number("rope_theta", base)
+    return base

@@ -1,0 +1,214 @@
+"""From texts to hypotheses: tokens, batches, one compiled decoding call for each, and text."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+import namedmesh.layers as nn
+from namedmesh.core.dimensions import Dimension, is_integer
+from namedmesh.core.errors import Error
+from namedmesh.core.primitives import constant
+from namedmesh.core.random_keys import key
+from namedmesh.core.tensor import Tensor, tensor
+from namedmesh.layers.decoding.settings import count_setting
+from namedmesh.models.batching import Batch, batches, rounded_up
+from namedmesh.models.search import Search
+from namedmesh.ops.reshape import rename_dimension
+
+if TYPE_CHECKING:
+    from namedmesh.models.pretrained import Pretrained
+
+Text = str | Sequence[int]
+# A text with more characters than this for each position is refused before it is tokenized.
+_MAX_CHARACTERS_A_TOKEN = 256
+
+
+@dataclass(frozen=True)
+class Hypothesis:
+    """`ids` are the generated tokens, with the end token if it is `finished`."""
+
+    text: str
+    ids: list[int]
+    score: float
+    finished: bool
+
+
+class InputError(Error):
+    """One of the texts, number `index` from 0, has this `problem`."""
+
+    def __init__(self, index: int, problem: str) -> None:
+        super().__init__(f"texts[{index}] {problem}")
+        self.index, self.problem = index, problem
+
+
+class Row(NamedTuple):
+    """One search, for the text `origin`. It may generate `limit` tokens."""
+
+    origin: int
+    ids: list[int]
+    limit: int
+    seed: int
+
+
+class Generator:
+    def __init__(self, model: Pretrained) -> None:
+        self._model = model
+        self._program = model.mesh.compile(self._decode)
+        self._unseeded_calls = 0
+
+    def rows(
+        self, texts: Sequence[Text], search: Search, seed: int | Sequence[int] | None
+    ) -> list[Row]:
+        """Checks every input, so that a bad one is found before any is decoded."""
+        if isinstance(texts, str | bytes):
+            raise Error("takes a list of texts. Put a single one in brackets.")
+        inputs = [self._token_ids(index, text) for index, text in enumerate(texts)]
+        return [
+            Row(index, ids, self._limit(index, ids, search), int(key(*own, sample)) >> 1)
+            for index, (ids, own) in enumerate(
+                zip(inputs, self._seeds(seed, len(inputs)), strict=True)
+            )
+            for sample in range(search.num_samples)
+        ]
+
+    def generate(
+        self,
+        rows: Sequence[Row],
+        search: Search,
+        batch_size: int | None,
+        progress: Callable[[int], Any] | None,
+        inspect: Callable[[Row, Hypothesis, np.ndarray], None] | None = None,
+    ) -> list[list[Hypothesis]]:
+        """Each text's hypotheses. `inspect` is shown each with its logits [length, vocab]."""
+        if batch_size is not None:
+            count_setting("batch_size", batch_size, 1)
+        count = rounded_up(max((row.limit for row in rows), default=1))
+        settings = search.engine_settings() | {"return_logits": inspect is not None}
+        results: list[list[Hypothesis]] = [[] for _ in rows[:: search.num_samples]]
+        for batch in batches([len(row.ids) for row in rows], batch_size, search.beam_size, count):
+            members = [rows[i] for i in batch.members]
+            decoded = self._program(*_arrays(members, batch), count, search.beam_size, settings)
+            # A search without beams is read as one with a single beam.
+            ids, scores, lengths, finished, *logits = (
+                x.numpy() if search.beam_size > 1 else x.numpy()[:, None]
+                for x in (*decoded[:4], decoded.logits)
+                if x is not None
+            )
+            for i, row in enumerate(members):
+                found = results[row.origin]
+                for k in np.flatnonzero(scores[i] > -np.inf):
+                    own = ids[i, k, : lengths[i, k]].tolist()
+                    found.append(self._hypothesis(row, own, scores[i, k], finished[i, k]))
+                    if inspect:
+                        inspect(row, found[-1], logits[0][i, k, : len(own)])
+                if progress and search.num_samples in (1, len(found)):
+                    progress(1)
+        if search.num_samples > 1:
+            return [sorted(found, key=lambda each: -each.score) for found in results]
+        return results
+
+    def _decode(
+        self,
+        ids: Tensor,
+        lengths: Tensor,
+        limits: Tensor,
+        seeds: Tensor,
+        count: int,
+        beam_size: int,
+        settings: dict[str, Any],
+    ) -> nn.Decoded:
+        model, strategy = self._model, nn.beam_search if beam_size > 1 else nn.sample
+        settings = settings | {"eos_id": model.end_ids, "max_length": limits, "seed": seeds}
+        if beam_size > 1:
+            settings["beam_dim"] = Dimension("beam", beam_size)
+        if not model.has_source:
+            return model.decode(strategy, ids, count, prompt_lengths=lengths, **settings)
+        start = constant(model.start_id, [ids.shape["batch"], Dimension("length", 1)])
+        source = rename_dimension(ids, "length", "source_length")
+        return model.decode(
+            strategy, start, count, source=source, source_lengths=lengths, **settings
+        )
+
+    def _token_ids(self, index: int, text: Text) -> list[int]:
+        model = self._model
+        if isinstance(text, str):
+            if len(text) > _MAX_CHARACTERS_A_TOKEN * model.max_positions:
+                raise InputError(
+                    index,
+                    f"is too long: it has {len(text):,} characters, and the model takes at most {model.max_positions} tokens.",
+                )
+            try:
+                text.encode()
+            except UnicodeEncodeError as cause:
+                raise InputError(index, f"is not valid Unicode: {cause}.") from None
+            ids = list(model.tokenizer.encode(text).ids)
+        elif isinstance(text, list | tuple | np.ndarray) and all(map(is_integer, text)):
+            ids = list(map(int, text))
+        else:
+            raise InputError(index, f"must be a string or a list of token ids, not {text!r:.60}.")
+        if outside := [each for each in ids if not 0 <= each < model.vocab.size]:
+            raise InputError(index, f"has the token {outside[0]}, which is outside {model.vocab}.")
+        if len(ids) > model.max_positions:
+            raise InputError(
+                index,
+                f"is too long: it has {len(ids)} tokens, and the model takes at most {model.max_positions}.",
+            )
+        if ids or model.has_source:
+            return ids
+        if model.start_id is None:
+            raise InputError(index, "is empty, and the model has no token to start from.")
+        return [model.start_id]
+
+    def _limit(self, index: int, ids: Sequence[int], search: Search) -> int:
+        if self._model.has_source:
+            return search.longest
+        # The last token generated is never fed back, so it takes no position.
+        room = self._model.max_positions - len(ids) + 1
+        name, needed = (
+            ("min_length", search.min_length)
+            if search.max_length is None
+            else ("max_length", search.max_length)
+        )
+        if needed > room:
+            raise InputError(
+                index,
+                f"is too long: its {len(ids)} tokens leave room for {room} more in the model's "
+                f"{self._model.max_positions} positions, but {name} is {needed}.",
+            )
+        return min(search.longest, room)
+
+    def _seeds(self, seed: Any, count: int) -> list[tuple[int | str, ...]]:
+        if seed is None:
+            self._unseeded_calls += 1
+            return [("call", self._unseeded_calls, index) for index in range(count)]
+        if is_integer(seed):
+            return [(int(seed), index) for index in range(count)]
+        if not (hasattr(seed, "__len__") and len(seed) == count and all(map(is_integer, seed))):
+            raise Error(
+                f"the seed must be an integer, or a list of one for each text, not {seed!r:.60}."
+            )
+        return [(int(each),) for each in seed]
+
+    def _hypothesis(self, row: Row, ids: list[int], score: Any, finished: Any) -> Hypothesis:
+        decode, words = self._model.tokenizer.decode, ids[:-1] if finished else ids
+        # Some tokenizers drop a text's first space, which a continuation has to keep.
+        before = [] if self._model.has_source else row.ids[-8:]
+        known, whole = decode(before), decode(before + words)
+        text = whole[len(known) :] if whole.startswith(known) else decode(words)
+        return Hypothesis(text, ids, float(score), bool(finished))
+
+
+def _arrays(members: Sequence[Row], batch: Batch) -> list[Tensor]:
+    """Ids, lengths, limits and seeds. The rows that fill the batch up end after one step."""
+    rows = [*members, *[Row(0, [0], 1, 0)] * (batch.rows - len(members))]
+    ids = [row.ids + [0] * (batch.width - len(row.ids)) for row in rows]
+    return [
+        tensor(ids, "batch length", "int32"),
+        tensor([len(row.ids) for row in rows], "batch", "int32"),
+        tensor([row.limit for row in rows], "batch", "int32"),
+        tensor([row.seed for row in rows], "batch", "int64"),
+    ]

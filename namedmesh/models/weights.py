@@ -1,0 +1,135 @@
+"""Reads stored tensors into variables, each processor's slice on its own."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from namedmesh.core.dimensions import Shape
+from namedmesh.core.errors import Error
+from namedmesh.core.variables import Variable
+from namedmesh.layers.stored import INT8_PEAK, SCALE_SUFFIX
+from namedmesh.runtime.mesh import Mesh
+from namedmesh.runtime.slices import Box, Slices, Tiling
+
+_FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+Reader = Callable[[Box], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Source:
+    """A stored tensor. `axes` names the dimensions in each of its axes, as in "heads kv, embed".
+
+    Several sources fill a fused kernel in turn, each taking `count` places of its first dimension.
+    """
+
+    name: str
+    axes: str
+    count: int | None = None
+
+
+def read_variables(
+    mesh: Mesh,
+    variables: Mapping[str, Variable],
+    sources: Mapping[str, Sequence[Source]],
+    tensors: Mapping[str, Any],
+) -> None:
+    """Stores all of `variables` on the mesh or, if any cannot be read, none."""
+    readers = {
+        name: _reader(variables[name].shape, each, tensors) for name, each in sources.items()
+    }
+    for name in sources:
+        if (scale := variables.get(name + SCALE_SUFFIX)) is not None:
+            readers[name], readers[scale.name] = _int8(
+                readers[name], variables[name].shape, scale.shape
+            )
+    try:
+        for name, variable in variables.items():
+            mesh.variables.put(name, _slices(mesh, variable, readers.pop(name)))
+    except BaseException:
+        for name in set(variables) & set(mesh.variables):
+            del mesh.variables[name]
+        raise
+
+
+def _slices(mesh: Mesh, variable: Variable, read: Reader) -> Slices:
+    def checked(box: Box) -> np.ndarray:
+        with np.errstate(over="ignore"):
+            values = read(box).astype(variable.dtype.as_numpy_dtype, copy=False)
+        if not np.isfinite(values).all():
+            raise Error(
+                f'the weights of "{variable.name}" are not finite in {variable.dtype.name}.'
+            )
+        return values
+
+    tiling = Tiling(mesh.processors, variable.shape, mesh.layout.splits(variable.shape))
+    return tiling.filled(checked, variable.dtype)
+
+
+def _reader(shape: Shape, sources: Sequence[Source], tensors: Mapping[str, Any]) -> Reader:
+    counts = [source.count or shape[0].size for source in sources]
+    parts = [
+        _part_reader(shape.replace(shape[0], [shape[0].resized(count)]), source, tensors)
+        for source, count in zip(sources, counts, strict=True)
+    ]
+
+    def read(box: Box) -> np.ndarray:
+        pieces, start = [], 0
+        for part, count in zip(parts, counts, strict=True):
+            low, high = max(box[0].start - start, 0), min(box[0].stop - start, count)
+            if low < high:
+                pieces.append(part((slice(low, high), *box[1:])))
+            start += count
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+    return read
+
+
+def _part_reader(shape: Shape, source: Source, tensors: Mapping[str, Any]) -> Reader:
+    if source.name not in tensors:
+        raise Error(f'the weight files lack the tensor "{source.name}".')
+    stored, axes = tensors[source.name], [shape.select(each) for each in source.axes.split(",")]
+    if (sizes := list(stored.get_shape())) != [axis.size for axis in axes]:
+        raise Error(
+            f'the tensor "{source.name}" has the shape {sizes}, but config.json calls for '
+            f"{[axis.size for axis in axes]}."
+        )
+    if stored.get_dtype() not in _FLOAT_TYPES:
+        raise Error(
+            f'the tensor "{source.name}" is {stored.get_dtype()}, not one of {_FLOAT_TYPES}.'
+        )
+    order = [name for axis in axes for name in axis.names]
+
+    def read(box: Box) -> np.ndarray:
+        edges = dict(zip(shape.names, box, strict=True))
+        # Along each stored axis, the part of its first dimension lies together.
+        runs = [(edges[axis[0].name], math.prod(axis.sizes[1:])) for axis in axes]
+        block = stored[tuple(slice(edge.start * step, edge.stop * step) for edge, step in runs)]
+        sizes, rest = [], []
+        for axis, (edge, _) in zip(axes, runs, strict=True):
+            sizes += [edge.stop - edge.start, *axis.sizes[1:]]
+            rest += [slice(None), *(edges[name] for name in axis.names[1:])]
+        values = block.astype(np.float32, copy=False).reshape(sizes)[tuple(rest)]
+        return np.asarray(values.transpose([order.index(name) for name in shape.names]))
+
+    return read
+
+
+def _int8(read: Reader, shape: Shape, outputs: Shape) -> tuple[Reader, Reader]:
+    """Readers of the levels, and of each output's scale, which is the same under every layout."""
+    inputs = tuple(slice(0, size) for size in shape.sizes[len(outputs) :])
+    axes = tuple(range(len(outputs), len(shape)))
+
+    def scales_of(rows: np.ndarray) -> np.ndarray:
+        return np.asarray(np.maximum(np.abs(rows).max(axes), 1e-30) / INT8_PEAK)
+
+    def levels(box: Box) -> np.ndarray:
+        rows = read(box[: len(outputs)] + inputs)
+        own = rows[(..., *box[len(outputs) :])]
+        return np.asarray(np.rint(own / np.expand_dims(scales_of(rows), axes)))
+
+    return levels, lambda box: scales_of(read(box + inputs))

@@ -6,13 +6,15 @@ This file is imported in each peer's environment, so it depends on NumPy alone.
 from __future__ import annotations
 
 import json
-import os
 import sys
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
+
+sys.path.append(str(Path(__file__).parent.parent))
+import turns  # noqa: E402
 
 LEARNING_RATE, BETA1, BETA2, ADAM_EPSILON, NORM_EPSILON = 1e-3, 0.9, 0.999, 1e-8, 1e-6
 # The dimensions that each variant splits over its two devices.
@@ -74,11 +76,4 @@ class Problem:
 
 def serve(build: Callable[[Problem, str], Callable[[], float]]) -> None:
     """Runs one step of `build(problem, variant)` for each line of standard input."""
-    # Libraries print to standard output too, so replies get a descriptor of their own.
-    replies = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
-    step = build(Problem(**json.loads(sys.argv[1])), sys.argv[2])
-    for _ in sys.stdin:
-        start = time.perf_counter()
-        loss = step()
-        print(json.dumps([loss, time.perf_counter() - start]), file=replies, flush=True)
+    turns.serve(lambda: build(Problem(**json.loads(sys.argv[1])), sys.argv[2]))

@@ -12,12 +12,10 @@ import json
 import os
 import platform
 import statistics
-import subprocess
 import sys
-import time
 from pathlib import Path
 
-from problem import SPLIT_DIMS, Problem
+from problem import SPLIT_DIMS, Problem, turns
 
 HERE = Path(__file__).parent
 REQUIREMENTS = {
@@ -39,46 +37,22 @@ CHECKED_STEPS, LOSS_TOLERANCE = 3, 1e-3
 
 
 def interpreter(system: str, options: argparse.Namespace) -> str:
-    """The Python of a peer's own environment, which is made on first use."""
     if system not in REQUIREMENTS:
         return sys.executable
-    folder = options.envs / system
-    python = str(folder / "bin" / "python")
-    if not (folder / "ready").exists():
-        print(f"Installing {' '.join(REQUIREMENTS[system])}", flush=True)
-        base = {"jax": options.jax_python, "mtf": options.mtf_python}.get(system, sys.executable)
-        subprocess.run([base, "-m", "venv", str(folder)], check=True)
-        subprocess.run([python, "-m", "pip", "install", "-q", *REQUIREMENTS[system]], check=True)
-        (folder / "ready").touch()
-    return python
+    base = {"jax": options.jax_python, "mtf": options.mtf_python}.get(system, sys.executable)
+    return turns.environment(options.envs / system, REQUIREMENTS[system], base)
 
 
-class Worker:
+class Worker(turns.Player):
     def __init__(self, system: str, variant: str, problem: Problem, options: argparse.Namespace):
         self.system, self.variant, self.times = system, variant, []
-        self.log = options.envs / f"{system}.log"
         script, sizes = HERE / f"with_{system}.py", json.dumps(dataclasses.asdict(problem))
-        with self.log.open("w") as log:
-            self.process = subprocess.Popen(
-                [interpreter(system, options), script, sizes, variant],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                text=True,
-                env={**os.environ, **PEER_SETTINGS.get(system, {})},
-            )
+        command = [interpreter(system, options), script, sizes, variant]
+        log = options.envs / f"{system}.log"
+        super().__init__(f"{system} {variant}", command, log, PEER_SETTINGS.get(system, {}))
         self.losses, (self.first_time, *_) = zip(
-            *(self.step() for _ in range(CHECKED_STEPS)), strict=True
+            *(self.ask() for _ in range(CHECKED_STEPS)), strict=True
         )
-
-    def step(self) -> tuple[float, float]:
-        # Lets the last worker's threads stop spinning.
-        time.sleep(0.25)
-        print(file=self.process.stdin, flush=True)
-        reply = self.process.stdout.readline()
-        if not reply:
-            sys.exit(f"{self.system} {self.variant} failed: see {self.log}")
-        return json.loads(reply)
 
     @property
     def median(self) -> float:
@@ -110,7 +84,7 @@ def main() -> None:
                 sys.exit(f"{system} {variant} computes another loss than {workers[0].system}.")
     for _ in range(options.rounds):
         for worker in workers:
-            worker.times.append(worker.step()[1])
+            worker.times.append(worker.ask()[1])
     for worker in workers:
         worker.process.communicate()
     summarize(problem, workers)

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/installed
 
-.PHONY: install test lint demo bench
+.PHONY: install test test-real lint demo bench
 
 install: $(READY)
 
@@ -14,6 +14,9 @@ $(READY): pyproject.toml
 
 test: $(READY)
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -q
+
+test-real: $(READY)
+	$(BIN)/pytest -m real_weights -q tests/models
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -28,3 +31,4 @@ demo: $(READY)
 bench: $(READY)
 	$(BIN)/python benchmarks/lowering_time.py
 	$(BIN)/python benchmarks/training_step/run.py $(BENCH_FLAGS)
+	$(BIN)/python benchmarks/decoding/run.py

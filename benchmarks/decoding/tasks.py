@@ -48,7 +48,7 @@ def translation(count_tokens: Callable[[str], int]) -> list[Task]:
 
 
 def agreement(count_tokens: Callable[[str], int]) -> list[Task]:
-    return [Task("384 sentences x 1", [PREFIX + each for each in sentences()[:384]], 1, 0, 96)]
+    return [Task("320 sentences x 1", [PREFIX + each for each in sentences()[:320]], 1, 0, 96)]
 
 
 def sampling(count_tokens: Callable[[str], int]) -> list[Task]:

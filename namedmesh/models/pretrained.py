@@ -110,6 +110,7 @@ def load(
     blueprint(config, ())
     tensors = files.tensors()
     plan = blueprint(config, tensors)
+    plan.require_covers(tensors)
     if max_positions is not None:
         learned = plan.settings["positions"] == "learned"
         if count_setting("max_positions", max_positions, 1) > plan.max_positions and learned:

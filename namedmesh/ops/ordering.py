@@ -20,6 +20,8 @@ from namedmesh.core.tensor import Tensor
 from namedmesh.core.windows import squeezed
 from namedmesh.ops.gather import scattered
 
+_BLOCK = 64
+
 
 @dataclass(frozen=True)
 class TopK(Op):
@@ -60,8 +62,21 @@ def _best(
 def _top_k(x: tf.Tensor, k: int) -> tuple[tf.Tensor, tf.Tensor]:
     # XLA ranks -0.0 below 0.0, and its fast path takes two axes.
     flat = tf.reshape(tf.where(x == 0, tf.zeros([], x.dtype), x), [-1, x.shape[-1]])
-    values, indices = (tf.reshape(each, [*x.shape[:-1], k]) for each in tf.math.top_k(flat, k))
+    best = _top_k_by_blocks if x.shape[-1] >= 8 * k * _BLOCK else tf.math.top_k
+    values, indices = (tf.reshape(each, [*x.shape[:-1], k]) for each in best(flat, k))
     return values, indices
+
+
+def _top_k_by_blocks(x: tf.Tensor, k: int) -> tuple[tf.Tensor, tf.Tensor]:
+    """The best k lie in the k blocks with the largest maxima, which one fast pass finds."""
+    rows, size = x.shape
+    padded = tf.pad(x, [(0, 0), (0, -size % _BLOCK)], constant_values=lowest(x.dtype))
+    blocks = tf.reshape(padded, [rows, -1, _BLOCK])
+    # Back in their own order, so that ties still go to the lower index.
+    chosen = -tf.math.top_k(-tf.math.top_k(tf.reduce_max(blocks, 2), k).indices, k).values
+    candidates = tf.reshape(tf.gather(blocks, chosen, batch_dims=1), [rows, -1])
+    values, places = tf.math.top_k(candidates, k)
+    return values, tf.gather(chosen, places // _BLOCK, batch_dims=1) * _BLOCK + places % _BLOCK
 
 
 def _top_k_of(x: tf.Tensor, indices: tf.Tensor, k: int) -> tuple[tf.Tensor, tf.Tensor]:

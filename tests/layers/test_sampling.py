@@ -52,7 +52,7 @@ def test_rows_end_on_their_own_and_any_layout_draws_the_same():
     result = run(sample, starts(40), **SPLIT)
     close(result.ids, run(sample, starts(40)).ids.numpy(), 0)
     assert set(result.lengths.numpy()) == {1, 2, 3, 4} and not result.finished.numpy().all()
-    for ids, score, length, finished, _ in zip(*(x.numpy() for x in result), strict=True):
+    for ids, score, length, finished in zip(*(x.numpy() for x in result[:4]), strict=True):
         assert ids.tolist() == [1] * (length - finished) + [0] * int(finished) + [-1] * (4 - length)
         close(score, (length - finished) * np.log(0.7) + finished * np.log(0.3))
 
@@ -69,3 +69,47 @@ def test_a_row_depends_on_its_own_seed_alone():
 def test_senseless_settings(setting):
     with pytest.raises(nm.Error, match=next(iter(setting))):
         run(sampler(np.ones((4, 3)), eos_id=None, **setting), starts(2))
+
+
+@pytest.mark.parametrize("shift", [0, 2000])
+@pytest.mark.parametrize(("p", "kept"), [(0.74, [1, 3]), (0.76, [0, 1, 3]), (1e-9, [1])])
+def test_top_p_edges(p, kept, shift):
+    logits = nm.tensor(np.log(np.float32([0.125, 0.5, 0.125, 0.25])) + shift, "vocab")
+    for layout in ({}, SPLIT, {"mesh": "x:2,idle:2", "layout": "vocab:x"}):
+        result = run(nm.layers.top_p_filter, logits, "vocab", nm.tensor(p), **layout)
+        assert np.flatnonzero(result.numpy() > -np.inf).tolist() == kept
+
+
+@pytest.mark.parametrize(
+    ("settings", "ids"),
+    [
+        ({}, [0, 0, 0, 0]),
+        ({"eos_id": [0, 3], "min_length": 3}, [1, 1, 0, -1]),
+        ({"repetition_penalty": 2.0}, [0, 1, 0, 0]),
+        ({"repetition_penalty": 9.0, "prompt": nm.tensor([1], "given")}, [0, 2, 3, 0]),
+        ({"no_repeat_ngram_size": 2}, [0, 0, 1, 0]),
+        ({"no_repeat_ngram_size": 1, "prompt": nm.tensor([2, 0], "given")}, [1, 3, -1, -1]),
+    ],
+)
+def test_limits_and_repetition(settings, ids):
+    probabilities, settings = np.array([0.5, 0.3, 0.15, 0.05]), {"eos_id": None} | settings
+    result = run(sampler([probabilities] * 6, temperature=0, pad_id=-1, **settings), starts(1), **SPLIT)
+    assert result.ids.numpy().tolist() == [ids]
+    close(result.scores, [np.log(probabilities[[i for i in ids if i >= 0]]).sum()])
+
+
+def test_logits_final_state_and_gradients_stop_at_each_end():
+    table = np.log(np.float32([[0.1, 0.6, 0.3], [0.2, 0.1, 0.7], [0.5, 0.25, 0.25]]))
+
+    def decode(table, start):
+        def step_fn(step, tokens, count):
+            return nm.gather(table, tokens, "previous"), count + nm.ones_like(tokens)
+
+        wanted = {"return_logits": True, "return_state": True}
+        result = nm.layers.greedy_decode(step_fn, start, 0, length_dim=LENGTH, eos_id=0, **wanted)
+        return result, nm.gradients(nm.reduce_sum(result.scores), [table])[0]
+
+    result, gradient = run(decode, nm.tensor(table, "previous vocab"), nm.tensor([0, 2], "batch"), **SPLIT)
+    close(result.logits, [[*table, [0] * 3], [table[2], *[[0] * 3] * 3]])
+    close(result.state, [3, 1])
+    close(gradient, (np.eye(3)[[1, 2, 0]] - np.exp(table)) * [[1], [1], [2]])

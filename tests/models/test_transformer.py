@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import namedmesh as nm
-from tests.helpers import close
+from tests.helpers import close, normal
 
 SIZES = {"vocab": 13, "embed": 10, "heads": 3, "kv": 4, "ff": 14, "layers": 2, "max_length": 12}
 IDS = np.random.default_rng(0).integers(13, size=(5, 8), dtype=np.int32)
@@ -96,3 +96,35 @@ def test_more_positions_than_were_learned():
     model = nm.models.Transformer(**SIZES, positions="learned")
     with pytest.raises(nm.Error, match="14 positions.*max_length is 12"):
         nm.Mesh().compile(model.sample).graph(nm.tensor(IDS, "batch length"), 7)
+
+
+def test_a_supplied_encoder_output_with_scaling_an_output_bias_and_fused_weights():
+    settings = {"cross_attention": True, "scale_embeddings": True, "output_bias": True}
+    model = nm.models.Transformer(**SIZES | {"layers": 1}, **settings, positions="sinusoidal", fused_qkv=True)
+    mesh, lengths = nm.Mesh("x:2,y:2", "batch:x,source_length:y,vocab:y"), np.array([3, 1, 2, 3, 0])
+    encoded, bias = normal(5, 3, 7), normal(13)
+    mesh.variables["logits/bias"] = nm.tensor(bias, "vocab")
+    source = {"source": nm.tensor(encoded, "batch source_length features"), "source_lengths": nm.tensor(lengths, "batch")}
+    start = nm.tensor(IDS[:, :1], "batch length")
+    result = mesh.compile(model.sample)(start, 4, **source, return_logits=True)
+
+    w = {name.removeprefix("layer_0/"): np.float64(x.numpy()) for name, x in mesh.variables.items()}
+
+    def norm(x, name):
+        return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) * w[f"{name}_norm/scale"]
+
+    def attend(q, k, v, visible, name):
+        weights = np.exp(np.einsum("blhk,bmhk->bhlm", q, k) / 2) * visible
+        weights /= np.maximum(weights.sum(-1, keepdims=True), 1e-300)
+        return np.einsum("bhlm,bmhk,hke->ble", weights, v, w[f"{name}/o/kernel"])
+
+    angles = np.arange(4)[:, None] * 1e4 ** -np.linspace(0, 1, 5)
+    x = w["tokens/embedding"][np.column_stack([IDS[:, :1], result.ids.numpy()[:, :-1]])] * 10**0.5
+    x += np.hstack([np.sin(angles), np.cos(angles)])
+    qkv = np.einsum("ble,ephk->pblhk", norm(x, "attention"), w["attention/qkv/kernel"])
+    x += attend(*qkv, np.tri(4), "attention")
+    inputs = {"q": norm(x, "cross_attention"), "k": encoded, "v": encoded}
+    qkv = [np.tensordot(h, w[f"cross_attention/{n}/kernel"], 1) for n, h in inputs.items()]
+    x += attend(*qkv, np.arange(3) < lengths[:, None, None, None], "cross_attention")
+    x += np.maximum(norm(x, "mlp") @ w["mlp/in/kernel"], 0) @ w["mlp/out/kernel"]
+    close(result.logits, norm(x, "final") @ w["logits/kernel"] + bias, 1e-4)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -61,6 +62,10 @@ class Config:
     def flag(self, key: str, default: bool) -> bool:
         return bool(self.one_of(key, default, (True, False)))
 
+    def is_tied(self, default: bool, tensors: Collection[str]) -> bool:
+        """Whether the embeddings give the logits too. A stored output matrix is always used."""
+        return self.flag("tie_word_embeddings", default) and "lm_head.weight" not in tensors
+
     def activation(self, key: str, default: str, prefixes: Collection[str] = ("",)) -> str:
         names = {p + name: own for p in prefixes for name, own in _ACTIVATIONS.items()}
         return names[self.one_of(key, default, names)]
@@ -86,6 +91,17 @@ class Blueprint:
     start_key: str
     default_ids: dict[str, int]
     sources: dict[str, list[Source]] = field(default_factory=dict)
+
+    def require_covers(self, tensors: Collection[str]) -> None:
+        """Refuses files that hold more layers, or biases, than the config calls for."""
+
+        def kind(name: str) -> str:
+            return re.sub(r"\.\d+\.", ".", name, count=1).removesuffix(".weight").removesuffix(".bias")
+
+        used = {source.name for each in self.sources.values() for source in each}
+        kinds = set(map(kind, used))
+        if extra := [name for name in tensors if name not in used and kind(name) in kinds]:
+            raise Error(f'the weight files hold "{min(extra)}", for which config.json has no place.')
 
     def add(self, variable: str, tensor: str, axes: str, count: int | None = None) -> None:
         self.sources.setdefault(variable, []).append(Source(tensor, axes, count))

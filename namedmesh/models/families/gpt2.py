@@ -20,7 +20,7 @@ def blueprint(config: Config, tensors: Collection[str]) -> Blueprint:
     for key in ("add_cross_attention", "scale_attn_by_inverse_layer_idx"):
         config.one_of(key, False, [False])
     embed, layers = config.size("n_embd", 768), config.layers("n_layer", 12)
-    positions, tied = config.size("n_positions", 1024), config.flag("tie_word_embeddings", True)
+    positions, tied = config.size("n_positions", 1024), config.is_tied(True, tensors)
     settings = {
         "vocab": config.size("vocab_size", 50257),
         "embed": embed,

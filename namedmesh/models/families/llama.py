@@ -13,7 +13,7 @@ def blueprint(config: Config, tensors: Collection[str]) -> Blueprint:
     embed, layers = config.size("hidden_size", 4096), config.layers("num_hidden_layers", 32)
     heads = config.size("num_attention_heads", 32)
     kv_heads = config.size("num_key_value_heads", heads)
-    tied = config.flag("tie_word_embeddings", False)
+    tied = config.is_tied(False, tensors)
     attention_bias, mlp_bias = config.flag("attention_bias", False), config.flag("mlp_bias", False)
     settings = {
         "vocab": config.size("vocab_size", 32000),

@@ -16,9 +16,8 @@ def blueprint(config: Config, tensors: Collection[str]) -> Blueprint:
     kind = config.get("feed_forward_proj", "relu")
     # Only the original model shares its embeddings with the output, and scales that down. Newer
     # files call every model tied, and tell the two kinds apart by a setting of their own.
-    said_tied = config.flag("tie_word_embeddings", True)
-    scaled = config.flag("scale_decoder_outputs", said_tied)
-    tied = said_tied and (scaled or "lm_head.weight" not in tensors)
+    scaled = config.flag("scale_decoder_outputs", config.flag("tie_word_embeddings", True))
+    tied = config.is_tied(True, tensors)
     settings = {
         "vocab": config.size("vocab_size", 32128),
         "embed": embed,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import pydoc_data.topics
 import re
-import resource
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -82,5 +81,5 @@ def serve(build: Callable[..., Callable[[Task], list[str]]]) -> None:
 
 
 def _peak_mebibytes() -> float:
-    unit = 2**20 if sys.platform == "darwin" else 2**10
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit
+    # Linux's own count. That of getrusage starts from the parent's peak.
+    return int(re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[0]) / 1024

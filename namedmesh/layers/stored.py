@@ -68,5 +68,5 @@ class StoredMatrix(NamedTuple):
             return cast(weight_product(cast(wide / peak, values.dtype), values) * peak, x.dtype)
         levels = cast(floor(stop_gradient(wide) * (INT8_PEAK / peak) + 0.5), values.dtype)
         y = cast(weight_product(levels, values), "float32") * (peak / INT8_PEAK)
-        y = with_gradient(y, wide, lambda dy, _: einsum([dy, cast(values, "float32")], x.shape))
+        y = with_gradient(y, wide, lambda dy, *_: einsum([dy, cast(values, "float32")], x.shape))
         return cast(widened(y) * scale, x.dtype)

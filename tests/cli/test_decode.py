@@ -46,7 +46,7 @@ def command(*flags, **options):
 
 
 def test_a_line_out_for_each_line_of_a_messy_standard_input(expected):
-    done = command(f"--model={MODEL}", "--max_length=8", "--mesh_shape=x:2", "--layout=vocab:x", input=MESSY)
+    done = command(f"--model={MODEL}", "--max_length=8", "--mesh_shape=x:2", "--layout=batch:x", input=MESSY)
     lines = done.stdout.decode().splitlines()
     assert done.returncode == 0 and b"4/4" in done.stderr and len(lines) == 6
     assert lines[1] == lines[4] == "" and lines[2]

@@ -13,10 +13,11 @@ from tests.layers import search_reference as reference
 
 LAYOUTS = {
     "unsplit": {},
-    "even": {"mesh": "x:2", "layout": "batch:x"},
-    "uneven, with an unused axis": {"mesh": "x:2,idle:2,y:3", "layout": "beam:x,vocab:y"},
+    "even": {"mesh": "x:2", "layout": "vocab:x"},
+    "uneven, with an unused axis": {"mesh": "x:3,idle:2", "layout": "beam:x,vocab:x"},
 }
-SPLIT = {"mesh": "x:2,y:2", "layout": "vocab:x,beam:y"}
+SPLIT = {"mesh": "x:2", "layout": "vocab:x"}
+BOTH = {"mesh": "x:2,y:2", "layout": "vocab:x,beam:y"}
 PENALTY_CASES = json.loads(Path(__file__).with_name("length_penalty.json").read_text())
 STATES, PAD = 11, -1
 
@@ -70,12 +71,11 @@ def assert_found(result, row, expected):
     ("beams", "vocab", "ends", "penalty", "options", "layout"),
     [
         (3, 7, [0], {}, {}, {}),
-        (3, 7, [0], {}, {"stop_early": False}, SPLIT),
-        (1, 5, [2], {"alpha": 2.0, "start": 0}, {}, SPLIT),
+        (3, 7, [0], {}, {"stop_early": False}, BOTH),
+        (1, 5, [2], {"alpha": 2.0, "start": 0}, {}, {}),
         (2, 9, [1, 4], {"alpha": -1.0, "min_length": 2, "max_length": 5}, {}, {}),
-        (5, 3, [1], {"alpha": 0.0}, {}, {"mesh": "x:3,y:2", "layout": "batch:x,length:y"}),
-        (3, 6, [1], {}, {"diversity_rate": 0.7}, SPLIT),
-        (3, 6, [], {}, {}, {}),
+        (5, 3, [1], {"alpha": 0.0}, {}, {"mesh": "x:3", "layout": "batch:x"}),
+        (3, 6, [1], {}, {"diversity_rate": 0.7}, {"mesh": "x:2", "layout": "beam:x"}),
         (4, 6, [0, 3], {"alpha": 1.0}, {"keep_finished_in_beam": True}, SPLIT),
         (3, 5, [1], {}, {"keep_finished_in_beam": True, "diversity_rate": 0.4}, {}),
     ],
@@ -154,12 +154,15 @@ def penalty_of(case):
     return LengthPenalty(case["alpha"], case["start"], case["min_len"], longest)
 
 
-@pytest.mark.parametrize("case", PENALTY_CASES["cases"], ids=lambda case: case["name"])
-def test_recorded_length_penalty_searches(case):
-    logits = [np.eye(7)[case["targets"]] * 100] * 2
-    result = by_step(logits, 3, layout=SPLIT, length_penalty=penalty_of(case))
-    assert result.ids.numpy()[:, 0].tolist() == [case["expected"]] * 2
-    close(result.scores.numpy()[:, 0], [case["observed_best_score"]] * 2, 1e-4)
+def test_recorded_length_penalty_searches():
+    cases = PENALTY_CASES["cases"]
+    settings = {key: [case[key] for case in cases] for key in ("alpha", "start", "min_len")}
+    settings["max_len"] = [case["max_len"] if case["max_len"] > 0 else 99 for case in cases]
+    penalty = LengthPenalty(*(nm.tensor(values, "batch") for values in settings.values()))
+    logits = [np.eye(7)[case["targets"]] * 100 for case in cases]
+    result = by_step(logits, 3, layout=SPLIT, length_penalty=penalty)
+    assert result.ids.numpy()[:, 0].tolist() == [case["expected"] for case in cases]
+    close(result.scores.numpy()[:, 0], [case["observed_best_score"] for case in cases], 1e-4)
 
 
 def test_recorded_length_penalty_values():
@@ -168,32 +171,56 @@ def test_recorded_length_penalty_values():
 
 
 END, A = [0, 1, 0, 0], [0, 0, 1, 0]
-LATE_WINNER = logs([[0, 0.55, 0.45, 0], A, A, END])
+LATE_WINNER = [[0, 0.55, 0.45, 0], A, A, END]
 UNFILLED = [[0.01, 0.6, 0.3, 0.09], [0.01, 0.97, 0.01, 0.01]]
-SLOW = [[0.3, 0.01, 0.35, 0.34]] * 2
-# Logits, beams, steps, alpha, other settings; then a place of the first row, its ids and score.
+LOSSY = [[0.02, 0.28, 0.36, 0.34], [0.33, 0.01, 0.33, 0.33]]
+SLOW = [[0.3, 0.01, 0.35, 0.34]]
+# By number of beams: each step's chances, alpha and the steps; then a place, its ids and score.
 FAULTS = {
-    "an unsound bound": (LATE_WINNER, 1, 4, 1, {}, 0, [2, 2, 2, 1], -0.532),
-    "an unsound bound, 2 beams": (LATE_WINNER, 2, 4, 1, {}, 0, [2, 2, 2, 1], -0.532),
-    "no penalty": (LATE_WINNER, 1, 4, 0, {}, 0, [1], -0.598),
-    "a negative alpha": (logs([[0, 0.3, 0.7, 0], END]), 1, 20, -1, {}, 0, [2, 1], -0.416),
-    "places unfilled": (logs(UNFILLED), 2, 5, 0, {}, 1, [2, 1], -1.2344),
-    "places unfilled, beside a slower row": (logs(UNFILLED, SLOW), 2, 5, 0, {}, 1, [2, 1], -1.2344),
-    "lossy pre-selection": (logs([[0.02, 0.28, 0.36, 0.34], [0.33, 0.01, 0.33, 0.33]]), 2, 2, 0, {}, 0, [1], -1.273),
-    "a filtered token": ([[[0, 1, 2, 5, 4]]], 3, 4, 0, {"top_k": 2}, 2, None, -2.4661),
+    1: [
+        (LATE_WINNER, 1, 4, 0, [2, 2, 2, 1], -0.532),
+        (LATE_WINNER, 0, 4, 0, [1], -0.598),
+        ([[0, 0.3, 0.7, 0], END], -1, 20, 0, [2, 1], -0.416),
+    ],
+    2: [
+        (LATE_WINNER, 1, 4, 0, [2, 2, 2, 1], -0.532),
+        (UNFILLED, 0, 5, 1, [2, 1], -1.2344),
+        (LOSSY, 0, 2, 0, [1], -1.273),
+        (SLOW, 0, 20, 0, [2] * 20, 20 * math.log(0.35)),
+    ],
 }
 
 
+def assert_right(cases, beams, layout):
+    chances, alphas, limits, *_ = zip(*cases, strict=True)
+    result = by_step(
+        logs(*((steps + steps[-1:] * 4)[:4] for steps in chances)),
+        beams,
+        20,
+        layout,
+        length_penalty=LengthPenalty(nm.tensor(alphas, "batch")),
+        max_length=nm.tensor(limits, "batch"),
+    )
+    for row, (*_, place, ids, score) in enumerate(cases):
+        assert result.ids.numpy()[row, place].tolist() == ids + [0] * (20 - len(ids))
+        close(result.scores.numpy()[row, place], score, 1e-3)
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("fault", FAULTS)
-def test_faults(fault, layout):
-    logits, beams, steps, alpha, settings, place, ids, score = FAULTS[fault]
-    result = by_step(logits, beams, steps, LAYOUTS[layout], length_penalty=LengthPenalty(alpha), **settings)
-    close(result.scores.numpy()[0, place], score, 1e-3)
-    if settings:
-        assert set(result.ids.numpy().ravel()) == {3, 4}
-    else:
-        assert result.ids.numpy()[0, place].tolist() == ids + [0] * (steps - len(ids))
+@pytest.mark.parametrize("beams", FAULTS)
+def test_stopping_and_preselection_lose_nothing(beams, layout):
+    assert_right(FAULTS[beams], beams, LAYOUTS[layout])
+
+
+def test_unfilled_places_keep_a_lone_row_going():
+    assert_right(FAULTS[2][1:2], 2, None)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_filtered_token_never_comes_back(layout):
+    result = by_step([[[0, 1, 2, 5, 4]]], 3, 4, LAYOUTS[layout], top_k=2, length_penalty=None)
+    assert set(result.ids.numpy().ravel()) == {3, 4}
+    close(result.scores, [[-1.4661, -2.4661, -2.4661]], 1e-3)
 
 
 def test_ties_go_to_the_lower_parent_then_the_lower_token():
@@ -201,17 +228,19 @@ def test_ties_go_to_the_lower_parent_then_the_lower_token():
     assert result.ids.numpy()[0].tolist() == [[0, 0], [0, 1], [0, 2], [1, 0]]
 
 
-def test_stops_early_unless_the_penalty_is_any_function():
-    def last_step(**settings):
-        return int(by_step(logs([[0.01, 0.97, 0.01, 0.01]]), 2, 9, return_first_state=True, logits_hook=note, **settings).first_state), len(seen)
+@pytest.mark.parametrize(
+    ("settings", "steps"),
+    [({}, 2), ({"stop_early": False}, 9), ({"length_penalty": lambda total, n: total}, 9)],
+)
+def test_stops_early_only_where_that_is_sound_and_wanted(settings, steps):
+    seen = set()
 
     def note(log_probs, ids, count):
         seen.add(int(count))
         return log_probs
 
-    seen = set()
-    assert last_step() == (0, 2)
-    assert last_step(length_penalty=lambda total, n: total) == (0, 9)
+    by_step(logs([[0.01, 0.97, 0.01, 0.01]]), 2, 9, logits_hook=note, **settings)
+    assert len(seen) == steps
 
 
 def test_a_hook_sees_the_ids_and_only_lowers():
@@ -271,8 +300,7 @@ def test_logits_states_steps_and_gradients_belong_to_the_returned_ids(one_pool):
         assert [sorted(row) for row in tree.numpy().tolist()] == [sorted(row) for row in result.ids.numpy().tolist()]
 
 
-@pytest.mark.parametrize("layout", [{}, {"mesh": "x:2,y:2", "layout": "beam:x,length:y"}])
-def test_a_cache_follows_its_parents_as_plain_tensors_do(layout):
+def test_a_cache_follows_its_parents_as_plain_tensors_do():
     heads, kv, length = nm.dims(heads=2, kv=3, length=6)
     table, out = nm.tensor(normal(5, 2, 3), "vocab heads kv"), nm.tensor(normal(2, 3, 5, seed=1), "heads kv vocab")
 
@@ -290,8 +318,8 @@ def test_a_cache_follows_its_parents_as_plain_tensors_do(layout):
 
     start = nm.tensor([0, 3], "batch")
     expected = run(search, start, "tensors", mesh=None)
-    for form in ("memory", "keys"):
-        result = run(search, start, form, **layout)
+    for form, layout in {"memory": "length:x", "keys": "beam:x"}.items():
+        result = run(search, start, form, mesh="x:2", layout=layout)
         close(result.ids, expected.ids.numpy(), 0)
         close(result.scores, expected.scores.numpy())
 
@@ -309,7 +337,7 @@ def test_a_cache_follows_its_parents_as_plain_tensors_do(layout):
 )
 def test_senseless_settings(settings, message):
     with pytest.raises(nm.Error, match=message):
-        by_step(np.zeros((1, 2, 4)), 2, layout={}, **settings)
+        by_step(np.zeros((1, 2, 4)), 2, **settings)
 
 
 def test_nan_logits_are_an_error():

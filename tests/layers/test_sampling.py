@@ -93,7 +93,7 @@ def test_top_p_edges(p, kept, shift):
 )
 def test_limits_and_repetition(settings, ids):
     probabilities, settings = np.array([0.5, 0.3, 0.15, 0.05]), {"eos_id": None} | settings
-    result = run(sampler([probabilities] * 6, temperature=0, pad_id=-1, **settings), starts(1), **SPLIT)
+    result = run(sampler([probabilities] * 6, temperature=0, pad_id=-1, **settings), starts(1), mesh="x:3", layout="vocab:x")
     assert result.ids.numpy().tolist() == [ids]
     close(result.scores, [np.log(probabilities[[i for i in ids if i >= 0]]).sum()])
 

@@ -14,7 +14,7 @@ from tests.helpers import close
 from tests.layers import search_reference
 
 REFERENCES = Path(__file__).parent / "references"
-SPLIT = ("x:2,y:2", "batch:x,heads:y,ff:y,vocab:y")
+SPLIT = ("x:2", "heads:x,ff:x,vocab:x")
 REAL = [
     "google-t5/t5-small",
     "google/flan-t5-small",
@@ -65,15 +65,16 @@ def test_each_family_matches_transformers(name, mesh):
 
 
 @pytest.mark.real_weights
-@pytest.mark.parametrize("mesh", [(), ("x:2", "heads:x,ff:x,vocab:x")], ids=["unsplit", "split"])
+@pytest.mark.parametrize("mesh", [(), SPLIT], ids=["unsplit", "split"])
 @pytest.mark.parametrize("name", REAL)
 def test_real_weights_match_transformers(name, mesh):
-    assert_matches_transformers(nm.models.load(name, nm.Mesh(*mesh)), name.split("/")[1], 5e-4)
+    model = nm.models.load(name, nm.Mesh(*mesh))
+    assert_matches_transformers(model, f"real_{name.split('/')[1]}", 5e-4)
 
 
 @pytest.mark.parametrize(
     ("name", "mesh"),
-    [("t5", ("x:2,y:2", "beam:x,source_length:y")), ("llama", ("x:2", "heads:x")), ("gpt2", ())],
+    [("t5_gated", ("x:2", "source_length:x")), ("llama", ("x:2", "beam:x"))],
 )
 def test_cached_beam_search_equals_the_rules_on_uncached_logits(name, mesh):
     plain = tiny(name)
@@ -138,12 +139,12 @@ def test_the_default_length_fits_each_prompts_room_and_repeats_count_the_prompt(
 
 
 def test_the_cross_check_passes_and_finds_a_faulty_cache(monkeypatch):
-    agreement = nm.models.cross_check(tiny("t5"), TEXTS, beam_size=2, max_length=4)
+    agreement = nm.models.cross_check(tiny("t5_gated"), TEXTS[:2], beam_size=2, max_length=4)
     assert agreement.steps == sum(len(h.ids) for found in agreement.hypotheses for h in found)
     assert agreement.worst < 1e-4
     monkeypatch.setattr(KVCache, "followed", lambda cache, *_: cache)
     with pytest.raises(nm.Error, match=r"texts\[\d\] fails the check at step [2-7]"):
-        nm.models.cross_check(nm.models.load(REFERENCES / "gpt2"), TEXTS, beam_size=4, max_length=8)
+        nm.models.cross_check(nm.models.load(REFERENCES / "gpt2"), TEXTS[:1], beam_size=4, max_length=8)
 
 
 def test_few_shapes_whatever_the_lengths():

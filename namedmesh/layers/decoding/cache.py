@@ -11,6 +11,7 @@ from namedmesh.core.primitives import broadcast
 from namedmesh.core.tensor import Tensor
 from namedmesh.layers.attention import memory_dim_for
 from namedmesh.ops import creation
+from namedmesh.ops.barrier import settled
 from namedmesh.ops.dynamic import set_at
 from namedmesh.ops.gather import gather
 from namedmesh.ops.reshape import rename_dimension, replace_dimensions, transpose
@@ -79,7 +80,8 @@ class KVCache(NamedTuple):
             set_at(broadcast(stored, (x.shape - stored.shape) + stored.shape), position, dim, x)
             for stored, x in zip(self[:2], entries, strict=True)
         )
-        return KVCache(keys, values, slots)
+        # Otherwise XLA makes the update a second time for attention, on a copy.
+        return KVCache(settled(keys), settled(values), slots)
 
     def filled(self, keys: Tensor, values: Tensor) -> KVCache:
         """A cache of this size that starts with `keys` and `values`, and has nothing after."""

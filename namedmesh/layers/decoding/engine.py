@@ -25,6 +25,7 @@ from namedmesh.layers.decoding.growing import growing_loop, is_cache
 from namedmesh.layers.decoding.repetition import block_repeated_ngrams, penalize_repeats
 from namedmesh.layers.decoding.settings import count_setting, is_zero
 from namedmesh.ops import creation
+from namedmesh.ops.barrier import settled
 from namedmesh.ops.effects import assert_
 from namedmesh.ops.elementwise import is_finite, maximum, minimum
 from namedmesh.ops.gather import gather
@@ -227,7 +228,8 @@ class Strategy(abc.ABC):
         if any(not 0 <= each < vocab.size for each in self.end_ids):
             raise Error(f"eos_id {self.options.eos_id} is outside {vocab}. None turns it off.")
         active = (count >= 0) & ~progress.done
-        logits = cast(logits, "float32")
+        logits = broadcast(cast(logits, "float32"), (self.places & logits.shape) + vocab)
+        logits = settled(logits, in_order=True)
         shifted = logits - safe_max(logits, vocab)
         log_total = log_sum_exp_of_shifted(shifted, vocab)
         counts = active & ~progress.live.finished & is_finite(progress.live.totals)

@@ -108,4 +108,4 @@ for name, config in TINY.items():
 for name in REAL:
     model = kind_for(hf.AutoConfig.from_pretrained(name)).from_pretrained(name, dtype="float32")
     inputs = hf.AutoTokenizer.from_pretrained(name)(REAL_TEXTS).input_ids
-    record(name.split("/")[1], model, REAL_TEXTS, inputs, 16, 101)
+    record(f"real_{name.split('/')[1]}", model, REAL_TEXTS, inputs, 16, 101)

@@ -38,7 +38,9 @@ def start(model: str, system: str, variant: list[str], python: str, envs: Path) 
             subprocess.run([converter, "--model", model, "--output_dir", converted], check=True)
         arguments.append(converted)
     own = sys.executable if system == "namedmesh" else python
-    player = turns.Player(name, [own, HERE / f"with_{system}.py", *arguments], envs / f"{name}.log", {})
+    player = turns.Player(
+        name, [own, HERE / f"with_{system}.py", *arguments], envs / f"{name}.log", {}
+    )
     # It answers once it has loaded the model.
     player.ask()
     return player

@@ -28,12 +28,17 @@ def build(name, dtype, threads, folder):
             "max_batch_size": min(tasks.BATCH_SIZE, math.ceil(len(tokens) / workers)),
         }
         if name == tasks.T5:
-            lengths = {"min_decoding_length": task.min_length, "max_decoding_length": task.max_length}
+            lengths = {
+                "min_decoding_length": task.min_length,
+                "max_decoding_length": task.max_length,
+            }
             results = model.translate_batch(tokens, **lengths, **shared)
             ids = [list(map(tokenizer.token_to_id, each.hypotheses[0])) for each in results]
         else:
             lengths = {"min_length": task.min_length, "max_length": task.max_length}
-            results = model.generate_batch(tokens, include_prompt_in_result=False, **lengths, **shared)
+            results = model.generate_batch(
+                tokens, include_prompt_in_result=False, **lengths, **shared
+            )
             ids = [each.sequences_ids[0] for each in results]
         return tokenizer.decode_batch(ids)
 

@@ -6,7 +6,9 @@ import transformers
 
 def build(name, dtype):
     is_t5 = name == tasks.T5
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="right" if is_t5 else "left")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(
+        name, padding_side="right" if is_t5 else "left"
+    )
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     kind = transformers.AutoModelForSeq2SeqLM if is_t5 else transformers.AutoModelForCausalLM
     model = kind.from_pretrained(name, dtype=dtype)
@@ -25,7 +27,9 @@ def build(name, dtype):
                 top_k=task.top_k,
             )
             new = ids if is_t5 else ids[:, inputs["input_ids"].shape[1] :]
-            texts.update(zip(members, tokenizer.batch_decode(new, skip_special_tokens=True), strict=True))
+            texts.update(
+                zip(members, tokenizer.batch_decode(new, skip_special_tokens=True), strict=True)
+            )
         return [texts[i] for i in sorted(texts)]
 
     return decode

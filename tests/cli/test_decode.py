@@ -46,7 +46,9 @@ def command(*flags, **options):
 
 
 def test_a_line_out_for_each_line_of_a_messy_standard_input(expected):
-    done = command(f"--model={MODEL}", "--max_length=8", "--mesh_shape=x:2", "--layout=batch:x", input=MESSY)
+    done = command(
+        f"--model={MODEL}", "--max_length=8", "--mesh_shape=x:2", "--layout=batch:x", input=MESSY
+    )
     lines = done.stdout.decode().splitlines()
     assert done.returncode == 0 and b"4/4" in done.stderr and len(lines) == 6
     assert lines[1] == lines[4] == "" and lines[2]
@@ -89,7 +91,10 @@ def test_an_error_names_its_cause_and_destroys_nothing(decode, content, flags, m
     Path("out.txt").write_text("earlier")
     passed, messages = decode(content, "--output_file=out.txt", *flags)
     assert not passed and message in messages
-    assert {p.name: p.read_bytes() for p in Path().iterdir()} == {"in.txt": content, "out.txt": b"earlier"}
+    assert {p.name: p.read_bytes() for p in Path().iterdir()} == {
+        "in.txt": content,
+        "out.txt": b"earlier",
+    }
 
 
 @pytest.mark.parametrize(

@@ -122,12 +122,18 @@ def test_prompts_limits_and_starting_log_probs():
         )
 
     result = run(search, nm.tensor(tables, "batch state vocab"), **SPLIT)
-    for row, (table, prompt, limit, start) in enumerate(zip(tables, prompts, limits, starts, strict=True)):
+    for row, (table, prompt, limit, start) in enumerate(
+        zip(tables, prompts, limits, starts, strict=True)
+    ):
 
         def score(total, n, start=start):
             return reference.scorer()(total + start, n)
 
-        assert_found(result, row, reference.two_pools(plain_automaton(table, prompt), 2, min(limit, 5), [1], score))
+        assert_found(
+            result,
+            row,
+            reference.two_pools(plain_automaton(table, prompt), 2, min(limit, 5), [1], score),
+        )
 
 
 def by_step(logits, beams, steps=None, layout=None, **settings):
@@ -248,7 +254,17 @@ def test_a_hook_sees_the_ids_and_only_lowers():
         used = nm.reduce_any(ids == nm.range(log_probs.shape["vocab"]), "length")
         return nm.where(used, -math.inf, log_probs + 5)
 
-    result = by_step(logs([[0.5, 0.3, 0.2]]), 1, 4, SPLIT, eos_id=None, pad_id=9, logits_hook=hook, max_length=3, length_penalty=None)
+    result = by_step(
+        logs([[0.5, 0.3, 0.2]]),
+        1,
+        4,
+        SPLIT,
+        eos_id=None,
+        pad_id=9,
+        logits_hook=hook,
+        max_length=3,
+        length_penalty=None,
+    )
     assert result.ids.numpy().tolist() == [[[0, 1, 2, 9]]]
     close(result.scores, [[math.log(0.03)]])
 
@@ -278,9 +294,15 @@ def test_logits_states_steps_and_gradients_belong_to_the_returned_ids(one_pool):
 
         state = {"number": first, "shared": nm.ones(table.shape[:1], "bool"), "note": "kept"}
         options = {f"return_{name}": True for name in asked} | {"keep_finished_in_beam": one_pool}
-        result = beam_search(with_extras, start, state, **sizes(3, 5), eos_id=1, pad_id=PAD, **options)
+        result = beam_search(
+            with_extras, start, state, **sizes(3, 5), eos_id=1, pad_id=PAD, **options
+        )
         tree = nm.layers.gather_tree(result.step_ids, result.parent_ids, eos_id=1, pad_id=PAD)
-        return result, tree, nm.gradients(nm.reduce_sum(result.scores) + nm.reduce_sum(result.logits), [table])[0]
+        return (
+            result,
+            tree,
+            nm.gradients(nm.reduce_sum(result.scores) + nm.reduce_sum(result.logits), [table])[0],
+        )
 
     result, tree, gradient = run(search, nm.tensor(tables, "batch state vocab"), **SPLIT)
     assert result.state["shared"].shape.names == ("batch",) and result.state["note"] == "kept"
@@ -297,24 +319,35 @@ def test_logits_states_steps_and_gradients_belong_to_the_returned_ids(one_pool):
     close(result.state["number"], states)
     close(gradient, slopes, 1e-4)
     if one_pool:
-        assert [sorted(row) for row in tree.numpy().tolist()] == [sorted(row) for row in result.ids.numpy().tolist()]
+        assert [sorted(row) for row in tree.numpy().tolist()] == [
+            sorted(row) for row in result.ids.numpy().tolist()
+        ]
 
 
 def test_a_cache_follows_its_parents_as_plain_tensors_do():
     heads, kv, length = nm.dims(heads=2, kv=3, length=6)
-    table, out = nm.tensor(normal(5, 2, 3), "vocab heads kv"), nm.tensor(normal(2, 3, 5, seed=1), "heads kv vocab")
+    table, out = (
+        nm.tensor(normal(5, 2, 3), "vocab heads kv"),
+        nm.tensor(normal(2, 3, 5, seed=1), "heads kv vocab"),
+    )
 
     def search(start, form):
         def step_fn(step, tokens, state):
             x = nm.gather(table, tokens, "vocab")
             cache = (KVCache(*state) if form == "tensors" else state).updated(step, x, -x)
             seen = nm.range(cache.memory_dim) <= step
-            memory = cache.memory(seen)[:4] if form == "memory" else (cache.keys, cache.values, cache.memory_dim, seen)
+            memory = (
+                cache.memory(seen)[:4]
+                if form == "memory"
+                else (cache.keys, cache.values, cache.memory_dim, seen)
+            )
             mixed = nm.layers.attention(x, *memory[:3], kv, memory[3])
             return nm.einsum([mixed, out]), cache[:2] if form == "tensors" else cache
 
         cache = KVCache.empty(start.shape, heads, length, kv)
-        return beam_search(step_fn, start, cache[:2] if form == "tensors" else cache, **sizes(3, 6), eos_id=None)
+        return beam_search(
+            step_fn, start, cache[:2] if form == "tensors" else cache, **sizes(3, 6), eos_id=None
+        )
 
     start = nm.tensor([0, 3], "batch")
     expected = run(search, start, "tensors", mesh=None)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import namedmesh as nm
-from tests.helpers import close, run
+from tests.helpers import close, normal, run
 
 LENGTH = nm.Dimension("length", 4)
 SPLIT = {"mesh": "x:2,y:3", "layout": "batch:x,vocab:y"}
@@ -93,7 +93,12 @@ def test_top_p_edges(p, kept, shift):
 )
 def test_limits_and_repetition(settings, ids):
     probabilities, settings = np.array([0.5, 0.3, 0.15, 0.05]), {"eos_id": None} | settings
-    result = run(sampler([probabilities] * 6, temperature=0, pad_id=-1, **settings), starts(1), mesh="x:3", layout="vocab:x")
+    result = run(
+        sampler([probabilities] * 6, temperature=0, pad_id=-1, **settings),
+        starts(1),
+        mesh="x:3",
+        layout="vocab:x",
+    )
     assert result.ids.numpy().tolist() == [ids]
     close(result.scores, [np.log(probabilities[[i for i in ids if i >= 0]]).sum()])
 
@@ -109,7 +114,26 @@ def test_logits_final_state_and_gradients_stop_at_each_end():
         result = nm.layers.greedy_decode(step_fn, start, 0, length_dim=LENGTH, eos_id=0, **wanted)
         return result, nm.gradients(nm.reduce_sum(result.scores), [table])[0]
 
-    result, gradient = run(decode, nm.tensor(table, "previous vocab"), nm.tensor([0, 2], "batch"), **SPLIT)
+    result, gradient = run(
+        decode, nm.tensor(table, "previous vocab"), nm.tensor([0, 2], "batch"), **SPLIT
+    )
     close(result.logits, [[*table, [0] * 3], [table[2], *[[0] * 3] * 3]])
     close(result.state, [3, 1])
     close(gradient, (np.eye(3)[[1, 2, 0]] - np.exp(table)) * [[1], [1], [2]])
+
+
+@pytest.mark.parametrize("layout", ["", "vocab:x"])
+def test_filters_over_a_large_vocabulary_with_many_ties(layout):
+    logits = np.round(normal(6, 3001) * 2).astype(np.float32)
+    logits[1], logits[2, ::2] = -0.0, -np.inf
+    counts, masses = [1, 77, 2000, 500, 3001, 9999], [0.5, 0.3, 0.9, 1e-9, 0.7, 1.0]
+
+    def both(logits, k, p):
+        return nm.layers.top_p_filter(nm.layers.top_k_filter(logits, "vocab", k), "vocab", p)
+
+    given = nm.tensor(logits, "batch vocab"), nm.tensor(counts, "batch"), nm.tensor(masses, "batch")
+    result = run(both, *given, mesh="x:2", layout=layout).numpy()
+    for got, row, k, p in zip(result, np.float64(logits), counts, masses, strict=True):
+        best = np.argsort(-row, kind="stable")[:k]
+        reached = np.cumsum(np.exp(row[best])) / np.exp(row[best]).sum()
+        assert np.flatnonzero(got > -np.inf).tolist() == sorted(best[: 1 + (reached < p).sum()])

@@ -90,11 +90,15 @@ def test_cached_beam_search_equals_the_rules_on_uncached_logits(name, mesh):
     for text, found in zip(TEXTS, results, strict=True):
         model = functools.partial(next_logits, text)
         expected = search_reference.two_pools(model, 3, 5, [1], search_reference.scorer())
-        assert [(tuple(h.ids), h.finished) for h in found] == [(e.ids, e.finished) for e in expected]
+        assert [(tuple(h.ids), h.finished) for h in found] == [
+            (e.ids, e.finished) for e in expected
+        ]
         close([h.score for h in found], [e.score for e in expected], 1e-4)
 
 
-@pytest.mark.parametrize(("dtype", "error"), [("bfloat16", 0.03), ("float16", 0.004), ("int8", 0.05)])
+@pytest.mark.parametrize(
+    ("dtype", "error"), [("bfloat16", 0.03), ("float16", 0.004), ("int8", 0.05)]
+)
 def test_narrow_weights_stay_near_and_are_the_same_under_any_layout(dtype, error):
     _, inputs, outputs, expected, _ = recorded("gpt2")
     model = tiny("gpt2", dtype, ("x:2,y:3", "embed:x,ff:y,vocab:y"))
@@ -144,7 +148,9 @@ def test_the_cross_check_passes_and_finds_a_faulty_cache(monkeypatch):
     assert agreement.worst < 1e-4
     monkeypatch.setattr(KVCache, "followed", lambda cache, *_: cache)
     with pytest.raises(nm.Error, match=r"texts\[\d\] fails the check at step [2-7]"):
-        nm.models.cross_check(nm.models.load(REFERENCES / "gpt2"), TEXTS[:1], beam_size=4, max_length=8)
+        nm.models.cross_check(
+            nm.models.load(REFERENCES / "gpt2"), TEXTS[:1], beam_size=4, max_length=8
+        )
 
 
 def test_few_shapes_whatever_the_lengths():

@@ -100,11 +100,16 @@ def test_more_positions_than_were_learned():
 
 def test_a_supplied_encoder_output_with_scaling_an_output_bias_and_fused_weights():
     settings = {"cross_attention": True, "scale_embeddings": True, "output_bias": True}
-    model = nm.models.Transformer(**SIZES | {"layers": 1}, **settings, positions="sinusoidal", fused_qkv=True)
+    model = nm.models.Transformer(
+        **SIZES | {"layers": 1}, **settings, positions="sinusoidal", fused_qkv=True
+    )
     mesh, lengths = nm.Mesh("x:2,y:2", "batch:x,source_length:y,vocab:y"), np.array([3, 1, 2, 3, 0])
     encoded, bias = normal(5, 3, 7), normal(13)
     mesh.variables["logits/bias"] = nm.tensor(bias, "vocab")
-    source = {"source": nm.tensor(encoded, "batch source_length features"), "source_lengths": nm.tensor(lengths, "batch")}
+    source = {
+        "source": nm.tensor(encoded, "batch source_length features"),
+        "source_lengths": nm.tensor(lengths, "batch"),
+    }
     start = nm.tensor(IDS[:, :1], "batch length")
     result = mesh.compile(model.sample)(start, 4, **source, return_logits=True)
 

@@ -18,7 +18,9 @@ def beam_search(table, ids):
 
 def plain_beam_search(table, starts):
     def scores(start):
-        found = search_reference.two_pools(lambda ids: table[(start, *ids)[-1]], 2, 3, [], search_reference.scorer())
+        found = search_reference.two_pools(
+            lambda ids: table[(start, *ids)[-1]], 2, 3, [], search_reference.scorer()
+        )
         return [each.score for each in found]
 
     return np.array(list(map(scores, starts)))
@@ -37,7 +39,9 @@ def seen(ids):
 
 
 def ends_a_seen_pair(ids):
-    return np.array([[(row[-1], token) in zip(row, row[1:], strict=False) for token in range(5)] for row in ids])
+    return np.array(
+        [[(row[-1], token) in zip(row, row[1:], strict=False) for token in range(5)] for row in ids]
+    )
 
 
 # fmt: off

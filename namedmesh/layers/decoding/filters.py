@@ -3,40 +3,97 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
-from namedmesh.core.dimensions import Dimension, DimLike
+import tensorflow as tf
+
+from namedmesh.core.dimensions import Dimension, DimLike, Shape, union
 from namedmesh.core.graph import require_tensor
-from namedmesh.core.primitives import cast, reduce_sum, stop_gradient, where, widened
-from namedmesh.core.tensor import Tensor
+from namedmesh.core.primitives import (
+    broadcast,
+    cast,
+    constant,
+    elementwise,
+    reduce_sum,
+    stop_gradient,
+    where,
+    widened,
+)
+from namedmesh.core.tensor import Operand, Tensor
 from namedmesh.layers.decoding.settings import count_setting, real_setting
 from namedmesh.ops import creation, ordering
+from namedmesh.ops.control_flow import while_loop
 from namedmesh.ops.elementwise import maximum, minimum
 from namedmesh.ops.gather import gather
 from namedmesh.ops.reductions import softmax
+
+# Beyond this many tokens, a search for the edge is faster than a sort.
+_MOST_RANKED = 2048
 
 
 def filtered(
     logits: Tensor, vocab: Dimension, k: int | Tensor | None, p: float | Tensor | None
 ) -> Tensor:
-    """Top-k, then top-p on the renormalised rest. With a Python `k`, only k tokens are ranked."""
+    """Top-k, then top-p on the renormalised rest."""
     k = vocab.size if k is None else count_setting("top_k", k, 1, optional=True)
     p = 1.0 if p is None else real_setting("top_p", p, 0, exclusive=True)
     by_count = isinstance(k, Tensor) or k < vocab.size
     by_mass = isinstance(p, Tensor) or p < 1
     if not (by_count or by_mass):
         return logits
+    wide = widened(stop_gradient(logits))
+    p = cast(p, wide.dtype) if isinstance(p, Tensor) else p
     ranked = vocab.size if isinstance(k, Tensor) else min(k, vocab.size)
-    rank = Dimension(logits.shape.fresh("token_rank"), ranked)
-    values, ids = ordering.top_k(stop_gradient(logits), vocab, rank)
-    kept = creation.range(rank) < k
+    if ranked <= _MOST_RANKED or wide.dtype != tf.float32:
+        rank = Dimension(logits.shape.fresh("token_rank"), ranked)
+        values, ids = ordering.top_k(wide, vocab, rank)
+        kept = creation.range(rank) < k
+        if by_mass:
+            masses = softmax(where(kept, values, -math.inf), rank)
+            kept &= (ordering.cumsum(masses, rank, exclusive=True) < p) | (p >= 1)
+        last = minimum(maximum(reduce_sum(cast(kept, "int32"), rank), 1), rank.size) - 1
+        stays = _down_to(wide, vocab, gather(values, last, rank), gather(ids, last, rank))
+        return where(stays, logits, -math.inf)
+    keys = elementwise(_ordered_bits, [wide], dtype=tf.int32)
+    stays = _fewest_best(keys, vocab, constant(1), k) if by_count else constant(True)
     if by_mass:
-        masses = softmax(where(kept, widened(values), -math.inf), rank)
-        p = cast(p, masses.dtype) if isinstance(p, Tensor) else p
-        kept &= (ordering.cumsum(masses, rank, exclusive=True) < p) | (p >= 1)
-    last = minimum(maximum(reduce_sum(cast(kept, "int32"), rank), 1), rank.size) - 1
-    edge, edge_id = gather(values, last, rank), gather(ids, last, rank)
-    stays = (logits > edge) | ((logits == edge) & (creation.range(vocab) <= edge_id))
+        masses = softmax(where(stays, wide, -math.inf), vocab)
+        stays &= _fewest_best(keys, vocab, masses, p) | (p >= 1)
     return where(stays, logits, -math.inf)
+
+
+def _down_to(keys: Tensor, vocab: Dimension, edge: Tensor, edge_id: Tensor) -> Tensor:
+    return (keys > edge) | ((keys == edge) & (creation.range(vocab) <= edge_id))
+
+
+def _ordered_bits(x: tf.Tensor) -> tf.Tensor:
+    """Integers in the order of the floats."""
+    bits = tf.bitcast(x, tf.int32)
+    return tf.where(bits < 0, tf.int32.min - bits, bits)
+
+
+def _fewest_best(keys: Tensor, vocab: Dimension, weights: Tensor, target: Operand) -> Tensor:
+    """The mask of the fewest best tokens whose weights reach `target`, or of all if none do."""
+
+    def reaches(chosen: Tensor) -> Tensor:
+        return reduce_sum(where(chosen, weights, 0), vocab) >= target
+
+    rows = union([x.shape for x in (keys, weights, target) if isinstance(x, Tensor)]) - vocab
+    edge = _last_that(lambda key: reaches(keys >= key), rows, tf.int32.min, 32)
+    bits = vocab.size.bit_length()
+    short = _last_that(lambda token: ~reaches(_down_to(keys, vocab, edge, token)), rows, -1, bits)
+    return _down_to(keys, vocab, edge, short + 1)
+
+
+def _last_that(holds: Callable[[Tensor], Tensor], rows: Shape, first: int, bits: int) -> Tensor:
+    """By bisection, the last of 2^bits integers from `first` on for which `holds`, or `first`."""
+
+    def halve(stride: Tensor, found: Tensor) -> tuple[Tensor, Tensor]:
+        further = holds(cast(found + stride, "int32"))
+        return stride // 2, broadcast(where(further, found + stride, found), rows)
+
+    start = [constant(2 ** (bits - 1), (), "int64"), constant(first, rows, "int64")]
+    return cast(while_loop(lambda stride, _: stride > 0, halve, start, bits)[1], "int32")
 
 
 def top_k_filter(logits: Tensor, vocab_dim: DimLike, k: int | Tensor | None) -> Tensor:

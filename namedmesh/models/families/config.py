@@ -96,12 +96,16 @@ class Blueprint:
         """Refuses files that hold more layers, or biases, than the config calls for."""
 
         def kind(name: str) -> str:
-            return re.sub(r"\.\d+\.", ".", name, count=1).removesuffix(".weight").removesuffix(".bias")
+            return (
+                re.sub(r"\.\d+\.", ".", name, count=1).removesuffix(".weight").removesuffix(".bias")
+            )
 
         used = {source.name for each in self.sources.values() for source in each}
         kinds = set(map(kind, used))
         if extra := [name for name in tensors if name not in used and kind(name) in kinds]:
-            raise Error(f'the weight files hold "{min(extra)}", for which config.json has no place.')
+            raise Error(
+                f'the weight files hold "{min(extra)}", for which config.json has no place.'
+            )
 
     def add(self, variable: str, tensor: str, axes: str, count: int | None = None) -> None:
         self.sources.setdefault(variable, []).append(Source(tensor, axes, count))

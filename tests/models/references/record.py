@@ -53,7 +53,9 @@ REAL_TEXTS = [
 
 def byte_tokenizer(ends_inputs):
     symbols = SPECIAL + sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({s: i for i, s in enumerate(symbols)}, []))
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.BPE({s: i for i, s in enumerate(symbols)}, [])
+    )
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     tokenizer.add_special_tokens(SPECIAL)

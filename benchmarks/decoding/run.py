@@ -14,7 +14,7 @@ from pathlib import Path
 
 from tasks import SUITES, Task, turns
 
-from namedmesh.models.files import ModelFiles
+from namedmesh.cli.quiet import start_tensorflow
 
 HERE = Path(__file__).parent
 REQUIREMENTS = ["torch==2.13.0", "transformers", "ctranslate2", "sacrebleu", "sentencepiece"]
@@ -24,7 +24,7 @@ VARIANTS = {
     "ctranslate2": [[dtype, threads] for dtype in DTYPES for threads in ("whole", "parts")],
     "transformers": [["float32"]],
 }
-CHRF = "import json, sys, sacrebleu; a, b = json.load(sys.stdin); print(sacrebleu.corpus_chrf(a, [b]).score)"
+CHRF = "import json, sys, sacrebleu; print(sacrebleu.corpus_chrf(*json.load(sys.stdin)).score)"
 # Below this, two float32 systems are not doing the same work.
 LEAST_AGREEMENT = 85
 
@@ -47,7 +47,7 @@ def start(model: str, system: str, variant: list[str], python: str, envs: Path) 
 
 
 def chrf(python: str, texts: list[str], references: list[str]) -> float:
-    pairs = json.dumps([texts, references])
+    pairs = json.dumps([texts, [references]])
     return float(subprocess.check_output([python, "-c", CHRF], input=pairs, text=True))
 
 
@@ -90,6 +90,9 @@ def main() -> None:
     parser.add_argument("--envs", type=Path, default=HERE.parent / ".envs")
     options = parser.parse_args()
     options.envs.mkdir(exist_ok=True)
+    start_tensorflow()
+    from namedmesh.models.files import ModelFiles
+
     python = turns.environment(options.envs / "decoding", REQUIREMENTS)
     for suite in options.suites:
         model, make_tasks = SUITES[suite]

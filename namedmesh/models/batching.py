@@ -31,7 +31,7 @@ def _power_of_two(count: int) -> int:
 def batches(
     lengths: Sequence[int], batch_size: int | None, beams: int, new_tokens: int
 ) -> Iterator[Batch]:
-    """Longest first. The width changes only when it can halve, and the rows with it or at the end."""
+    """Longest first. The width changes only when it can halve; the rows with it, and at the end."""
     waiting = sorted(range(len(lengths)), key=lambda i: -lengths[i])
     start, width = 0, 0
     while start < len(waiting):

@@ -1,4 +1,4 @@
-"""The files of a pretrained model, in a folder or on the Hugging Face Hub. Pickles are never read."""
+"""The files of a pretrained model, in a folder or on the Hugging Face Hub."""
 
 from __future__ import annotations
 

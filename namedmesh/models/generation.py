@@ -137,10 +137,7 @@ class Generator:
         model = self._model
         if isinstance(text, str):
             if len(text) > _MAX_CHARACTERS_A_TOKEN * model.max_positions:
-                raise InputError(
-                    index,
-                    f"is too long: it has {len(text):,} characters, and the model takes at most {model.max_positions} tokens.",
-                )
+                raise self._too_long(index, f"{len(text):,} characters")
             try:
                 text.encode()
             except UnicodeEncodeError as cause:
@@ -153,15 +150,16 @@ class Generator:
         if outside := [each for each in ids if not 0 <= each < model.vocab.size]:
             raise InputError(index, f"has the token {outside[0]}, which is outside {model.vocab}.")
         if len(ids) > model.max_positions:
-            raise InputError(
-                index,
-                f"is too long: it has {len(ids)} tokens, and the model takes at most {model.max_positions}.",
-            )
+            raise self._too_long(index, f"{len(ids)} tokens")
         if ids or model.has_source:
             return ids
         if model.start_id is None:
             raise InputError(index, "is empty, and the model has no token to start from.")
         return [model.start_id]
+
+    def _too_long(self, index: int, amount: str) -> InputError:
+        most = f"the model takes at most {self._model.max_positions} tokens"
+        return InputError(index, f"is too long: it has {amount}, and {most}.")
 
     def _limit(self, index: int, ids: Sequence[int], search: Search) -> int:
         if self._model.has_source:

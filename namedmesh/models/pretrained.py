@@ -115,7 +115,7 @@ def load(
         learned = plan.settings["positions"] == "learned"
         if count_setting("max_positions", max_positions, 1) > plan.max_positions and learned:
             raise Error(
-                f"max_positions is {max_positions}, but the model has learned only {plan.max_positions}."
+                f"max_positions exceeds the {plan.max_positions} that the model has learned."
             )
         plan.max_positions = max_positions
     extra = files.json("generation_config.json") if files.find("generation_config.json") else {}

@@ -300,7 +300,7 @@ class Transformer:
     def _decoder(
         self, ids: Tensor, places: Tensor, state: State, rate: float
     ) -> tuple[Tensor, State]:
-        """`places` is `range(length)` for whole sequences, or else the step's place in the cache."""
+        """`places` is `range(length)` for whole sequences, or a step's place in the cache."""
         positions, first = places, next(iter(state.caches), None)
         options: dict[str, Any] = {}
         if "length" in places.shape or first is not None:

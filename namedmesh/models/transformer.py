@@ -203,8 +203,9 @@ class Transformer:
                 prompt_lengths + (count if limit is None else minimum(limit, count)) - 1
             )
             # With the prompts' ends in line, all rows write to one place of the cache at a time.
-            state = state._replace(padding=length.size - prompt_lengths)
-            aligned = gather(prompt, maximum(creation.range(length) - state.padding, 0), length)
+            padding = length.size - cast(prompt_lengths, "int32")
+            state = state._replace(padding=padding)
+            aligned = gather(prompt, maximum(creation.range(length) - padding, 0), length)
         if known:
             early = aligned[{length: slice(0, known)}]
             with self._scope():

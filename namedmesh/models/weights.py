@@ -129,7 +129,7 @@ def _int8(read: Reader, shape: Shape, outputs: Shape) -> tuple[Reader, Reader]:
 
     def levels(box: Box) -> np.ndarray:
         rows = read(box[: len(outputs)] + inputs)
-        own = rows[(..., *box[len(outputs) :])]
+        own = rows[(slice(None),) * len(outputs) + box[len(outputs) :]]
         return np.asarray(np.rint(own / np.expand_dims(scales_of(rows), axes)))
 
     return levels, lambda box: scales_of(read(box + inputs))

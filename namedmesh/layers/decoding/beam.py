@@ -103,7 +103,7 @@ class _BeamSearch(Strategy):
             ends = self.is_end(best.tokens) & (best.totals > _NONE)
             staying, keys = self._selected(best, where(ends, _NONE, best.keys), among)
             staying = staying._replace(totals=where(keys > _NONE, staying.totals, _NONE))
-            scores = where(ends & step.active, self._score(best.totals, step.count + 1), _NONE)
+            scores = where(ends & step.active, self._score(best.totals, step.so_far + 1), _NONE)
             ending, scores = self._selected(best, scores, among)
             newcomers = self._grown(old, ending, step)
             ended, scores = self._merged(record.ended, record.ended_scores, newcomers, scores)
@@ -111,12 +111,12 @@ class _BeamSearch(Strategy):
         parents = where(step.active, staying.parents, creation.range(beam))
         live, beams = self._grown(old, staying._replace(parents=parents), step)
         if self.rules.return_steps:
-            adds = live.lengths > step.count
+            adds = live.lengths > step.so_far
             record = record._replace(
                 step_ids=self.written(
-                    record.step_ids, step.count, step.active & adds, staying.tokens
+                    record.step_ids, step.so_far, step.active & adds, staying.tokens
                 ),
-                parent_ids=self.written(record.parent_ids, step.count, step.active, parents),
+                parent_ids=self.written(record.parent_ids, step.so_far, step.active, parents),
             )
         settled = ~reduce_any((live.totals > _NONE) & ~live.finished, beam)
         if (
@@ -124,7 +124,7 @@ class _BeamSearch(Strategy):
             and record.ended
             and isinstance(self.rules.length_penalty, LengthPenalty)
         ):
-            settled |= self._cannot_improve(live, record.ended_scores, step.count + 1)
+            settled |= self._cannot_improve(live, record.ended_scores, step.so_far + 1)
 
         def follow(part: Any) -> Any:
             return part.followed(parents, beam) if is_cache(part) else self._followed(part, parents)
@@ -222,10 +222,10 @@ class _BeamSearch(Strategy):
         parents, beams = self._followed(pool, by.parents)
         is_real = by.totals > _NONE
         adds = step.active & is_real & ~parents.finished
-        grown = self.extended(parents, step.count, adds, by.tokens, by.log_probs, by.totals)
+        grown = self.extended(parents, step.so_far, adds, by.tokens, by.log_probs, by.totals)
         grown = grown._replace(totals=where(step.active & ~is_real, _NONE, grown.totals))
         return _Pool(
-            grown, None if beams is None else self.written(beams, step.count, adds, by.parents)
+            grown, None if beams is None else self.written(beams, step.so_far, adds, by.parents)
         )
 
     def _followed(self, nest: Any, parents: Tensor) -> Any:

@@ -72,9 +72,9 @@ class Hypotheses(NamedTuple):
 
 
 class Step(NamedTuple):
-    """What a strategy chooses from. Only `active` rows, which have `count` tokens, may change."""
+    """What a strategy chooses from. Only `active` rows, with `so_far` tokens, may change."""
 
-    count: Tensor
+    so_far: Tensor
     active: Tensor
     vocab: Dimension
     log_probs: Tensor
@@ -182,7 +182,7 @@ class Strategy(abc.ABC):
             new = old._replace(state=state)
             if options.return_logits:
                 new = new._replace(
-                    logits=self.written(old.logits, step.count, step.active, step.logits)
+                    logits=self.written(old.logits, step.so_far, step.active, step.logits)
                 )
             if options.return_state:
                 is_open = ~old.live.finished & ~old.done
@@ -196,8 +196,8 @@ class Strategy(abc.ABC):
             if unread is not None:
                 along = unread.shape[-1]
                 forced = gather(unread, minimum(number, along.size - 1), along)
-                tokens = where(step.count < 0, cast(forced, tokens.dtype), tokens)
-            done = new.done | (step.count + 1 >= self.limit)
+                tokens = where(step.so_far < 0, cast(forced, tokens.dtype), tokens)
+            done = new.done | (step.so_far + 1 >= self.limit)
             return number + 1, new._replace(tokens=tokens, done=done), first_state
 
         sequences = self.places + self.length

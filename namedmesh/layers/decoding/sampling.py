@@ -50,7 +50,7 @@ class _Sampling(Strategy):
         # A row in which every token is barred stops there, unfinished.
         goes = step.active & (gather(step.allowed, tokens, step.vocab) > -math.inf)
         total = progress.live.totals + gather(step.log_probs, tokens, step.vocab)
-        live = self.extended(progress.live, step.count, goes, tokens, log_prob, total)
+        live = self.extended(progress.live, step.so_far, goes, tokens, log_prob, total)
         done = progress.done | live.finished | (step.active & ~goes)
         return progress._replace(live=live, done=done, tokens=tokens)
 

@@ -16,7 +16,7 @@ from namedmesh.cli.quiet import start_tensorflow
 from namedmesh.core.errors import Error
 from namedmesh.lowering.layout import Layout
 
-_DTYPES = ["float32", "bfloat16", "float16", "int8"]
+_DTYPES = ["float32", "bfloat16", "float16", "int8", "int8_weights"]
 # The settings of `generate`: the kind of flag, its least value and its help.
 _SETTINGS: dict[str, tuple[Any, float | None, str]] = {
     "beam_size": (flags.DEFINE_integer, 1, "By default 1, which is greedy or sampling."),

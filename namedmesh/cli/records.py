@@ -32,7 +32,7 @@ class Record(NamedTuple):
 def format_of(path: str | None, default: str) -> str:
     if path is None:
         return default
-    return "jsonl" if Path(path).suffix.lower() in (".jsonl", ".ndjson") else "text"
+    return "jsonl" if Path(path).suffix.lower() in (".jsonl", ".ndjson", ".json") else "text"
 
 
 def read(path: str | None, form: str, field: str) -> list[Record]:

@@ -34,8 +34,8 @@ def dense(
     """Replaces `reduced_dims` (by default the last) by `new_dims`, which come last.
 
     Variables: `kernel`, normal with variance 1 / inputs, and `bias`. Where an input and an output
-    of the kernel share a name, the input is `<name>_in`. With a `weight_dtype` ("float32",
-    "bfloat16", "float16" or "int8") the kernel is stored for decoding: in that type, outputs first.
+    of the kernel share a name, the input is `<name>_in`. With a `weight_dtype`, such as
+    "bfloat16" or "int8", the kernel is stored for decoding: in that type, outputs first.
     """
     require("floating-point", require_tensor(x))
     new = x.shape.resolve(new_dims)

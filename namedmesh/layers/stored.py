@@ -5,22 +5,27 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from namedmesh.core.dimensions import Shape
+from namedmesh.core.dimensions import Dimension, Shape, union
 from namedmesh.core.errors import Error
-from namedmesh.core.primitives import cast, stop_gradient, widened, with_gradient
+from namedmesh.core.primitives import cast, passed_on, reduce_sum, where, with_gradient
+from namedmesh.core.random_keys import key
+from namedmesh.core.scopes import full_name
 from namedmesh.core.tensor import Tensor
-from namedmesh.ops import initializers
-from namedmesh.ops.einsum import einsum
-from namedmesh.ops.elementwise import floor, maximum
+from namedmesh.ops import creation, initializers
+from namedmesh.ops.elementwise import floor, maximum, minimum
 from namedmesh.ops.gather import gather
 from namedmesh.ops.random import random_uniform
 from namedmesh.ops.reductions import reduce_max
 from namedmesh.ops.variables import get_variable
 from namedmesh.ops.weight_product import weight_product
 
-WEIGHT_DTYPES = ("float32", "bfloat16", "float16", "int8")
+# "int8" rounds activations to 8 bits too. "int8_weights" leaves them 16 bits or more.
+WEIGHT_DTYPES = ("float32", "bfloat16", "float16", "int8", "int8_weights")
 INT8_PEAK = 127
-SCALE_SUFFIX = "_scale"
+SCALE_SUFFIX, SUM_SUFFIX = "_scale", "_sum"
+# For more rows than this, widening the matrix is faster than multiplying by it twice.
+_MOST_ROWS_IN_DIGITS = 64
+_TINY = 1e-30
 
 
 def checked_weight_dtype(name: str) -> str:
@@ -30,25 +35,34 @@ def checked_weight_dtype(name: str) -> str:
 
 
 class StoredMatrix(NamedTuple):
-    """`values` [outputs..., inputs...]. In int8 they stand for `values * scale` [outputs...]."""
+    """`values` [outputs..., inputs...]. In int8 they stand for `values * scale` [outputs...].
+
+    `sums` are those of `values` over the inputs, for activations that are rounded to int8 too.
+    """
 
     values: Tensor
-    scale: Tensor | None
+    scale: Tensor | None = None
+    sums: Tensor | None = None
 
     @staticmethod
     def get(name: str, outputs: Shape, inputs: Shape, stddev: float, dtype: str) -> StoredMatrix:
-        """The variable `name` and, in int8, `<name>_scale`."""
+        """The variable `name` and, where they are needed, `<name>_scale` and `<name>_sum`."""
         shape = outputs + inputs
-        if checked_weight_dtype(dtype) != "int8":
-            return StoredMatrix(get_variable(name, shape, initializers.normal(stddev), dtype), None)
-        levels = initializers.Initializer(
-            lambda dims, _: random_uniform(dims, -INT8_PEAK, INT8_PEAK)
-        )
-        unit = stddev * math.sqrt(3) / INT8_PEAK
-        return StoredMatrix(
-            get_variable(name, shape, levels, dtype),
-            get_variable(name + SCALE_SUFFIX, outputs, unit),
-        )
+        if not checked_weight_dtype(dtype).startswith("int8"):
+            return StoredMatrix(get_variable(name, shape, initializers.normal(stddev), dtype))
+
+        def levels(*_: object) -> Tensor:
+            # Seeded, so that the sums can draw the same numbers.
+            drawn = random_uniform(shape, -INT8_PEAK, INT8_PEAK, seed=seed)
+            return cast(_rounded(drawn), "int32")
+
+        seed = int(key(full_name(name)))
+        values = get_variable(name, shape, initializers.Initializer(levels), "int8")
+        scale = get_variable(name + SCALE_SUFFIX, outputs, stddev * math.sqrt(3) / INT8_PEAK)
+        if dtype != "int8":
+            return StoredMatrix(values, scale)
+        sums = initializers.Initializer(lambda *_: reduce_sum(levels(), inputs))
+        return StoredMatrix(values, scale, get_variable(name + SUM_SUFFIX, outputs, sums, "int32"))
 
     def rows(self, ids: Tensor) -> Tensor:
         """The float32 rows at `ids` along the first dimension."""
@@ -57,16 +71,45 @@ class StoredMatrix(NamedTuple):
         return rows if self.scale is None else rows * gather(self.scale, ids, dim)
 
     def times(self, x: Tensor) -> Tensor:
-        """The product with `x`, which is rounded to the matrix's type. Sums are float32."""
-        values, scale = self
+        """The product with `x`, which is rounded to suit the matrix. Sums have 32 bits."""
+        values, scale, sums = self
         if values.dtype.name in ("float32", "bfloat16"):
             return cast(weight_product(cast(x, values.dtype), values), x.dtype)
-        # The two narrow ranges need each row of activations scaled to fit.
-        wide = cast(x, "float32")
-        peak = maximum(reduce_max(abs(stop_gradient(wide)), x.shape & values.shape), 1e-30)
+        wide, inputs = cast(x, "float32"), x.shape & values.shape
+        y = unrounded = weight_product(wide, cast(values, "float32"))
         if scale is None:
-            return cast(weight_product(cast(wide / peak, values.dtype), values) * peak, x.dtype)
-        levels = cast(floor(stop_gradient(wide) * (INT8_PEAK / peak) + 0.5), values.dtype)
-        y = cast(weight_product(levels, values), "float32") * (peak / INT8_PEAK)
-        y = with_gradient(y, wide, lambda dy, *_: einsum([dy, cast(values, "float32")], x.shape))
-        return cast(widened(y) * scale, x.dtype)
+            peak = _peak(abs(wide), inputs)
+            y = weight_product(cast(wide / peak, values.dtype), values) * peak
+        elif sums is not None:
+            y = self._in_one_digit(wide, inputs, sums)
+        elif (x.shape - inputs).size <= _MOST_ROWS_IN_DIGITS:
+            y = self._in_two_digits(wide, inputs)
+        # Gradients are those of the unrounded product, whose value is then never computed.
+        y = with_gradient(y, unrounded, passed_on)
+        return cast(y if scale is None else y * scale, x.dtype)
+
+    def _in_one_digit(self, x: Tensor, inputs: Shape, sums: Tensor) -> Tensor:
+        """Each row's range is spread over all the levels, of which one is exactly 0."""
+        above, below = _peak(x, inputs), _peak(-x, inputs)
+        unit = (above + below) / (2 * INT8_PEAK)
+        zero = _rounded(below / unit) - INT8_PEAK
+        levels = cast(minimum(_rounded(x * (1 / unit)) + zero, INT8_PEAK), "int8")
+        shifted = weight_product(levels, self.values) - cast(zero, "int32") * sums
+        return cast(shifted, "float32") * unit
+
+    def _in_two_digits(self, x: Tensor, inputs: Shape) -> Tensor:
+        """The second digit is what rounding the first one leaves over."""
+        digit = Dimension(union([x.shape, self.values.shape]).fresh("digit"), 2)
+        unit, base = _peak(abs(x), inputs) / INT8_PEAK, 2 * INT8_PEAK
+        exact, is_first = x * (1 / unit), creation.range(digit) == 0
+        digits = _rounded(where(is_first, exact, (exact - _rounded(exact)) * base))
+        products = cast(weight_product(cast(digits, "int8"), self.values), "float32")
+        return (products[{digit: 0}] + products[{digit: 1}] / base) * unit
+
+
+def _peak(x: Tensor, dims: Shape) -> Tensor:
+    return maximum(reduce_max(x, dims), _TINY)
+
+
+def _rounded(x: Tensor) -> Tensor:
+    return floor(x + 0.5)

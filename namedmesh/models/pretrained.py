@@ -96,8 +96,8 @@ def load(
 ) -> Pretrained:
     """A T5, GPT-2 or Llama model from a folder or the Hugging Face Hub, with its weights on `mesh`.
 
-    `dtype` is that of the matrices: "float32", "bfloat16", "float16" or "int8". `name` scopes the
-    variables. `max_positions` replaces the config's limit on an input's length.
+    `dtype` is that of the matrices: "float32", "bfloat16", "float16", "int8" or "int8_weights".
+    `name` scopes the variables. `max_positions` replaces the config's limit on an input's length.
     """
     mesh = Mesh() if mesh is None else mesh
     if not isinstance(mesh, Mesh):
@@ -120,6 +120,9 @@ def load(
         plan.max_positions = max_positions
     extra = files.json("generation_config.json") if files.find("generation_config.json") else {}
     tokens = Config({**config.values, **{k: v for k, v in extra.items() if v is not None}})
+    if dtype == "int8" and not plan.settings.get("encoder_layers"):
+        # GPT-2 and Llama have a few huge activations, beside which 8 bits lose all the others.
+        dtype = "int8_weights"
     model = Pretrained(files, plan, tokens, mesh, weight_dtype=dtype, fused_qkv=True, name=name)
 
     ids, source = (placeholder([Dimension(n, 1)], "int32") for n in ("length", "source_length"))

@@ -12,7 +12,7 @@ import numpy as np
 from namedmesh.core.dimensions import Shape
 from namedmesh.core.errors import Error
 from namedmesh.core.variables import Variable
-from namedmesh.layers.stored import INT8_PEAK, SCALE_SUFFIX
+from namedmesh.layers.stored import INT8_PEAK, SCALE_SUFFIX, SUM_SUFFIX
 from namedmesh.runtime.mesh import Mesh
 from namedmesh.runtime.slices import Box, Slices, Tiling
 
@@ -44,9 +44,8 @@ def read_variables(
     }
     for name in sources:
         if (scale := variables.get(name + SCALE_SUFFIX)) is not None:
-            readers[name], readers[scale.name] = _int8(
-                readers[name], variables[name].shape, scale.shape
-            )
+            parts = _int8(readers[name], variables[name].shape, scale.shape)
+            readers |= {name + suffix: read for suffix, read in parts.items()}
     try:
         for name, variable in variables.items():
             mesh.variables.put(name, _slices(mesh, variable, readers.pop(name)))
@@ -119,8 +118,8 @@ def _part_reader(shape: Shape, source: Source, tensors: Mapping[str, Any]) -> Re
     return read
 
 
-def _int8(read: Reader, shape: Shape, outputs: Shape) -> tuple[Reader, Reader]:
-    """Readers of the levels, and of each output's scale, which is the same under every layout."""
+def _int8(read: Reader, shape: Shape, outputs: Shape) -> dict[str, Reader]:
+    """By suffix, readers of the levels and of each output's scale and sum, whatever the layout."""
     inputs = tuple(slice(0, size) for size in shape.sizes[len(outputs) :])
     axes = tuple(range(len(outputs), len(shape)))
 
@@ -132,4 +131,8 @@ def _int8(read: Reader, shape: Shape, outputs: Shape) -> tuple[Reader, Reader]:
         own = rows[(slice(None),) * len(outputs) + box[len(outputs) :]]
         return np.asarray(np.rint(own / np.expand_dims(scales_of(rows), axes)))
 
-    return levels, lambda box: scales_of(read(box + inputs))
+    return {
+        "": levels,
+        SCALE_SUFFIX: lambda box: scales_of(read(box + inputs)),
+        SUM_SUFFIX: lambda box: levels(box + inputs).sum(axes, np.int64),
+    }

@@ -97,16 +97,28 @@ def test_cached_beam_search_equals_the_rules_on_uncached_logits(name, mesh):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "error"), [("bfloat16", 0.03), ("float16", 0.004), ("int8", 0.05)]
+    ("dtype", "error"), [("bfloat16", 0.03), ("float16", 0.004), ("int8", 0.03)]
 )
-def test_narrow_weights_stay_near_and_are_the_same_under_any_layout(dtype, error):
+def test_narrow_weights_stay_near(dtype, error):
     _, inputs, outputs, expected, _ = recorded("gpt2")
-    model = tiny("gpt2", dtype, ("x:2,y:3", "embed:x,ff:y,vocab:y"))
+    model = tiny("gpt2", dtype)
     assert model.mesh.variables["layer_0/mlp/in/kernel"].dtype == dtype
     got, expected = np.concatenate(logits_behind(model, inputs, outputs)), np.concatenate(expected)
     assert 0 < (got - expected).std() < error * expected.std()
-    unsplit = np.concatenate(logits_behind(tiny("gpt2", dtype), inputs, outputs))
-    assert np.median(np.abs(got - unsplit)) < 1e-5
+
+
+def test_int8_slices_are_the_nearest_levels_under_any_layout():
+    exact, rounded = (
+        tiny("t5").mesh.variables,
+        tiny("t5", "int8", ("x:3,y:2", "ff:x,heads:y,embed:y")),
+    )
+    variables = rounded.mesh.variables
+    for name in (name for name in exact if name.endswith(("kernel", "tokens/embedding"))):
+        scale = variables[f"{name}_scale"].numpy().ravel()
+        matrix, levels = (x[name].numpy().reshape(scale.size, -1) for x in (exact, variables))
+        close(scale, np.abs(matrix).max(1) / 127)
+        assert np.abs(levels - matrix / scale[:, None]).max() <= 0.501
+        close(variables[f"{name}_sum"].numpy().ravel(), levels.sum(1), 0)
 
 
 def test_a_loaded_model_is_a_part_to_build_with():

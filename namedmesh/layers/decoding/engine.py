@@ -26,6 +26,7 @@ from namedmesh.layers.decoding.repetition import block_repeated_ngrams, penalize
 from namedmesh.layers.decoding.settings import count_setting, is_zero
 from namedmesh.ops import creation
 from namedmesh.ops.barrier import settled
+from namedmesh.ops.dynamic import set_at
 from namedmesh.ops.effects import assert_
 from namedmesh.ops.elementwise import is_finite, maximum, minimum
 from namedmesh.ops.gather import gather
@@ -181,9 +182,7 @@ class Strategy(abc.ABC):
             step = self._step(old, number - wait, require_tensor(logits, "the logits"))
             new = old._replace(state=state)
             if options.return_logits:
-                new = new._replace(
-                    logits=self.written(old.logits, step.so_far, step.active, step.logits)
-                )
+                new = new._replace(logits=self._with_logits(old.logits, step))
             if options.return_state:
                 is_open = ~old.live.finished & ~old.done
                 kept = chosen(is_open, _plain(state), old.live.state)
@@ -216,6 +215,13 @@ class Strategy(abc.ABC):
         steps = self.length.size + (0 if unread is None else unread.shape[-1].size)
         _, progress, first_state = growing_loop(goes_on, iterate, first, steps)
         return self.result(progress)._replace(first_state=first_state)
+
+    def _with_logits(self, record: Tensor, step: Step) -> Tensor:
+        if step.so_far.shape:
+            return self.written(record, step.so_far, step.active, step.logits)
+        # In place. What lies beyond a hypothesis's length is never read.
+        record = broadcast(record, union([Shape(self.length), record.shape, step.logits.shape]))
+        return set_at(record, maximum(step.so_far, 0), self.length, step.logits)
 
     def _step(self, progress: Progress, count: Tensor, logits: Tensor) -> Step:
         require("floating-point", logits)

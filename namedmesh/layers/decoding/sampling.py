@@ -25,7 +25,7 @@ from namedmesh.ops import creation
 from namedmesh.ops.gather import gather
 from namedmesh.ops.ordering import argmax
 from namedmesh.ops.random import Seed
-from namedmesh.ops.reductions import log_softmax
+from namedmesh.ops.reductions import log_softmax, safe_max
 
 
 class _Sampling(Strategy):
@@ -62,7 +62,9 @@ class _Sampling(Strategy):
     def _draw(self, step: Step) -> tuple[Tensor, Tensor]:
         """Tokens, and their log-probabilities in the distribution that they come from."""
         (heat,), vocab = operands(self.temperature), step.vocab
-        weights = filtered(step.allowed / where(heat > 0, heat, 1), vocab, *self.filters)
+        # With the best at 0, no temperature is so small that it overflows.
+        weights = (step.allowed - safe_max(step.allowed, vocab)) / where(heat > 0, heat, 1)
+        weights = filtered(weights, vocab, *self.filters)
         if is_zero(self.temperature):
             return argmax(step.allowed, vocab), creation.zeros(self.rows)
         noise = where(heat > 0, gumbel_noise(self.rows + vocab, self.seed), 0)

@@ -11,9 +11,14 @@ from namedmesh.layers.convolution import (
     conv3d_transpose,
     max_pool,
 )
+from namedmesh.layers.decoding.beam import beam_search
 from namedmesh.layers.decoding.cache import KVCache
+from namedmesh.layers.decoding.decoded import Decoded
 from namedmesh.layers.decoding.filters import top_k_filter, top_p_filter
-from namedmesh.layers.decoding.sampling import Decoded, greedy_decode, sample
+from namedmesh.layers.decoding.penalty import LengthPenalty
+from namedmesh.layers.decoding.repetition import block_repeated_ngrams, penalize_repeats
+from namedmesh.layers.decoding.sampling import greedy_decode, sample
+from namedmesh.layers.decoding.tree import gather_tree
 from namedmesh.layers.experts import mixture_of_experts
 from namedmesh.layers.linear import dense, embedding
 from namedmesh.layers.local_attention import (

@@ -12,7 +12,7 @@ from namedmesh.core.dimensions import Dimension, DimLike, Shape, is_integer
 from namedmesh.core.dtypes import DTypeLike, require
 from namedmesh.core.errors import Error
 from namedmesh.core.graph import require_tensor
-from namedmesh.core.primitives import arange, cast, constant, where, widened
+from namedmesh.core.primitives import arange, cast, constant, operands, where, widened
 from namedmesh.core.scopes import layer_scope
 from namedmesh.core.tensor import Tensor
 from namedmesh.core.windows import window
@@ -62,20 +62,17 @@ def _slidings(
 
 
 def _conv(
-    rank: int,
-    transposed: bool,
     x: Tensor,
     output_dim: DimLike,
-    filter_size: Sizes = 3,
-    strides: Sizes = 1,
-    padding: str = "SAME",
-    filter_initializer: Any = None,
-    variable_dtype: DTypeLike = None,
-    name: str | None = None,
-    *,
-    dilations: Sizes = 1,
-    groups: int = 1,
+    kernel_of: Callable[[Shape], Tensor],
+    sizes: Sequence[int],
+    strides: Sizes,
+    dilations: Sizes,
+    padding: str,
+    groups: int,
+    transposed: bool,
 ) -> Tensor:
+    rank = len(sizes)
     space, channels, (new,) = _spatial(x, rank), x.shape[-1], x.shape.resolve([output_dim])
     taken = x.shape[:-1] + new
     if channels.name == new.name:
@@ -84,16 +81,12 @@ def _conv(
     taken += channels
     if not is_integer(groups) or groups < 1 or channels.size % groups or new.size % groups:
         raise Error(f"groups ({groups!r}) must divide both {channels} and {new}.")
-    sizes = _each("filter_size", filter_size, rank)
     taps = Shape(
         Dimension(taken.fresh(n), size) for n, size in zip(_TAP_NAMES[-rank:], sizes, strict=True)
     )
     source, target = (new, channels) if transposed else (channels, new)
-    with layer_scope(name, f"conv{rank}d" + "_transpose" * transposed):
-        shape = taps + [source.resized(source.size // groups), target]
-        kernel = get_variable("kernel", shape, filter_initializer, dtype_for(x, variable_dtype))
-    if kernel.dtype != x.dtype:
-        raise Error(f"the types differ: {x.dtype.name} {x.shape} and a {kernel.dtype.name} kernel.")
+    shape = taps + [source.resized(source.size // groups), target]
+    x, kernel = operands(x, kernel_of(shape))
 
     # A lone group stays out of the way of the channels' rules; several take the output's.
     group = (
@@ -126,39 +119,49 @@ def _conv(
     return gradients(forward(point) * x, [point])[0]
 
 
-def conv1d(x: Tensor, output_dim: DimLike, *args: Any, **options: Any) -> Tensor:
-    """`conv2d` for x [batch..., length, channels]."""
-    return _conv(1, False, x, output_dim, *args, **options)
+def _layer(rank: int, transposed: bool) -> Callable[..., Tensor]:
+    default_name = f"conv{rank}d" + "_transpose" * transposed
+
+    def layer(
+        x: Tensor,
+        output_dim: DimLike,
+        filter_size: Sizes = (3,) * rank,
+        strides: Sizes = (1,) * rank,
+        padding: str = "SAME",
+        filter_initializer: Any = None,
+        variable_dtype: DTypeLike = None,
+        name: str | None = None,
+        *,
+        dilations: Sizes = 1,
+        groups: int = 1,
+    ) -> Tensor:
+        """TensorFlow's convolution of this name, of x [batch..., space..., channels], with no bias.
+
+        `padding` is "SAME", "VALID" or "CAUSAL". A size is one integer, or one for each spatial
+        dimension. `kernel` is [taps..., in / groups, out]. A transposed convolution multiplies
+        sizes by the strides, and its `kernel` is [taps..., out / groups, in].
+        """
+        sizes, dtype = (
+            _each("filter_size", filter_size, rank),
+            dtype_for(require_tensor(x), variable_dtype),
+        )
+
+        def kernel_of(shape: Shape) -> Tensor:
+            with layer_scope(name, default_name):
+                return get_variable("kernel", shape, filter_initializer, dtype)
+
+        return _conv(
+            x, output_dim, kernel_of, sizes, strides, dilations, padding, groups, transposed
+        )
+
+    # Errors name a call by its code.
+    layer.__code__ = layer.__code__.replace(co_name=default_name, co_qualname=default_name)
+    layer.__name__ = layer.__qualname__ = default_name
+    return layer
 
 
-def conv2d(x: Tensor, output_dim: DimLike, *args: Any, **options: Any) -> Tensor:
-    """`tf.nn.conv2d` of x [batch..., height, width, channels], without a bias.
-
-    Further arguments: `filter_size=3`, `strides=1`, `padding="SAME"` (or "VALID", "CAUSAL"),
-    `filter_initializer`, `variable_dtype`, `name`, and by keyword `dilations=1` and `groups=1`.
-    A size is one integer or one for each dimension. `kernel` is [fh, fw, in / groups, out].
-    """
-    return _conv(2, False, x, output_dim, *args, **options)
-
-
-def conv3d(x: Tensor, output_dim: DimLike, *args: Any, **options: Any) -> Tensor:
-    """`conv2d` for x [batch..., depth, height, width, channels]."""
-    return _conv(3, False, x, output_dim, *args, **options)
-
-
-def conv1d_transpose(x: Tensor, output_dim: DimLike, *args: Any, **options: Any) -> Tensor:
-    """`conv2d_transpose` for one spatial dimension."""
-    return _conv(1, True, x, output_dim, *args, **options)
-
-
-def conv2d_transpose(x: Tensor, output_dim: DimLike, *args: Any, **options: Any) -> Tensor:
-    """The transpose of `conv2d`: strides multiply sizes, and `kernel` is [fh, fw, out, in]."""
-    return _conv(2, True, x, output_dim, *args, **options)
-
-
-def conv3d_transpose(x: Tensor, output_dim: DimLike, *args: Any, **options: Any) -> Tensor:
-    """`conv2d_transpose` for three spatial dimensions."""
-    return _conv(3, True, x, output_dim, *args, **options)
+conv1d, conv2d, conv3d = (_layer(rank, False) for rank in (1, 2, 3))
+conv1d_transpose, conv2d_transpose, conv3d_transpose = (_layer(rank, True) for rank in (1, 2, 3))
 
 
 def _pooled(

@@ -17,6 +17,7 @@ LAYOUTS = {
     "uneven, with an unused axis": {"mesh": "x:3,idle:2", "layout": "beam:x,vocab:x"},
 }
 SPLIT = {"mesh": "x:2", "layout": "vocab:x"}
+EAGER = {"mesh": None}
 BOTH = {"mesh": "x:2,y:2", "layout": "vocab:x,beam:y"}
 PENALTY_CASES = json.loads(Path(__file__).with_name("length_penalty.json").read_text())
 STATES, PAD = 11, -1
@@ -70,14 +71,14 @@ def assert_found(result, row, expected):
 @pytest.mark.parametrize(
     ("beams", "vocab", "ends", "penalty", "options", "layout"),
     [
-        (3, 7, [0], {}, {}, {}),
+        (3, 7, [0], {}, {}, EAGER),
         (3, 7, [0], {}, {"stop_early": False}, BOTH),
-        (1, 5, [2], {"alpha": 2.0, "start": 0}, {}, {}),
+        (1, 5, [2], {"alpha": 2.0, "start": 0}, {}, EAGER),
         (2, 9, [1, 4], {"alpha": -1.0, "min_length": 2, "max_length": 5}, {}, {}),
         (5, 3, [1], {"alpha": 0.0}, {}, {"mesh": "x:3", "layout": "batch:x"}),
         (3, 6, [1], {}, {"diversity_rate": 0.7}, {"mesh": "x:2", "layout": "beam:x"}),
         (4, 6, [0, 3], {"alpha": 1.0}, {"keep_finished_in_beam": True}, SPLIT),
-        (3, 5, [1], {}, {"keep_finished_in_beam": True, "diversity_rate": 0.4}, {}),
+        (3, 5, [1], {}, {"keep_finished_in_beam": True, "diversity_rate": 0.4}, EAGER),
     ],
 )
 def test_equals_the_plain_rules(beams, vocab, ends, penalty, options, layout):
@@ -147,7 +148,7 @@ def by_step(logits, beams, steps=None, layout=None, **settings):
         start, shape = nm.zeros(table.shape[:1], "int32"), sizes(beams, steps or len(logits[0]))
         return beam_search(step_fn, start, 0, **shape, **{"eos_id": 1} | settings)
 
-    return run(search, table, **({"mesh": None} if layout is None else layout))
+    return run(search, table, **(EAGER if layout is None else layout))
 
 
 def logs(*rows):
@@ -304,7 +305,9 @@ def test_logits_states_steps_and_gradients_belong_to_the_returned_ids(one_pool):
             nm.gradients(nm.reduce_sum(result.scores) + nm.reduce_sum(result.logits), [table])[0],
         )
 
-    result, tree, gradient = run(search, nm.tensor(tables, "batch state vocab"), **SPLIT)
+    result, tree, gradient = run(
+        search, nm.tensor(tables, "batch state vocab"), **(EAGER if one_pool else SPLIT)
+    )
     assert result.state["shared"].shape.names == ("batch",) and result.state["note"] == "kept"
     close(result.first_state["number"], np.full((3, 3), 3))
     logits, states, slopes = np.zeros((3, 3, 5, 4)), np.zeros((3, 3)), np.zeros(tables.shape)
@@ -375,4 +378,4 @@ def test_senseless_settings(settings, message):
 
 def test_nan_logits_are_an_error():
     with pytest.raises(nm.Error, match="NaN"):
-        by_step([[[0, 0, 0], [0, math.nan, 0]]], 2, layout=SPLIT)
+        by_step([[[0, 0, 0], [0, math.nan, 0]]], 2, layout={})

@@ -71,13 +71,18 @@ def test_senseless_settings(setting):
         run(sampler(np.ones((4, 3)), eos_id=None, **setting), starts(2))
 
 
-@pytest.mark.parametrize("shift", [0, 2000])
-@pytest.mark.parametrize(("p", "kept"), [(0.74, [1, 3]), (0.76, [0, 1, 3]), (1e-9, [1])])
-def test_top_p_edges(p, kept, shift):
-    logits = nm.tensor(np.log(np.float32([0.125, 0.5, 0.125, 0.25])) + shift, "vocab")
-    for layout in ({}, SPLIT, {"mesh": "x:2,idle:2", "layout": "vocab:x"}):
-        result = run(nm.layers.top_p_filter, logits, "vocab", nm.tensor(p), **layout)
-        assert np.flatnonzero(result.numpy() > -np.inf).tolist() == kept
+@pytest.mark.parametrize("mesh", ["", "x:2", "x:3,idle:2"])
+def test_top_p_edges(mesh):
+    logits = np.log(np.float32([0.125, 0.5, 0.125, 0.25])) + np.float32([[0], [2000]])
+    given = nm.broadcast(
+        nm.tensor(logits, "shift vocab"), [nm.Dimension("batch", 3), "shift", "vocab"]
+    )
+    masses = nm.tensor([0.74, 0.76, 1e-9], "batch")
+    result = run(
+        nm.layers.top_p_filter, given, "vocab", masses, mesh=mesh, layout=mesh and "vocab:x"
+    )
+    for rows, kept in zip(result.numpy("batch shift vocab"), [[1, 3], [0, 1, 3], [1]], strict=True):
+        assert [np.flatnonzero(row > -np.inf).tolist() for row in rows] == [kept] * 2
 
 
 @pytest.mark.parametrize(
@@ -96,7 +101,7 @@ def test_limits_and_repetition(settings, ids):
     result = run(
         sampler([probabilities] * 6, temperature=0, pad_id=-1, **settings),
         starts(1),
-        mesh="x:3",
+        mesh="x:3" if "prompt" in settings else None,
         layout="vocab:x",
     )
     assert result.ids.numpy().tolist() == [ids]

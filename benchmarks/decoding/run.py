@@ -25,8 +25,8 @@ VARIANTS = {
     "transformers": [["float32"]],
 }
 CHRF = "import json, sys, sacrebleu; print(sacrebleu.corpus_chrf(*json.load(sys.stdin)).score)"
-# Below this, two float32 systems are not doing the same work.
-LEAST_AGREEMENT = 85
+# Below this, two greedy float32 systems are not doing the same work. Their beam searches differ.
+LEAST_AGREEMENT = 99
 
 
 def start(model: str, system: str, variant: list[str], python: str, envs: Path) -> turns.Player:
@@ -65,7 +65,7 @@ def measure(task: Task, players: list[turns.Player], rounds: int, python: str) -
         score = None if task.top_k else chrf(python, texts, first[base][0])
         shown = "" if score is None else f"{score:.2f}"
         print(f"{name:28} {medians[name] * 1e3:9.0f} {seconds:13.1f} {shown:>21}", flush=True)
-        if score is not None and "float32" in name and len(texts) >= 32 and score < LEAST_AGREEMENT:
+        if score is not None and "float32" in name and task.beam_size == 1 and score < LEAST_AGREEMENT:
             sys.exit(f"{name} writes other texts than {base}.")
     return medians
 

@@ -181,7 +181,7 @@ END, A = [0, 1, 0, 0], [0, 0, 1, 0]
 LATE_WINNER = [[0, 0.55, 0.45, 0], A, A, END]
 UNFILLED = [[0.01, 0.6, 0.3, 0.09], [0.01, 0.97, 0.01, 0.01]]
 LOSSY = [[0.02, 0.28, 0.36, 0.34], [0.33, 0.01, 0.33, 0.33]]
-SLOW = [[0.3, 0.01, 0.35, 0.34]]
+SLOW = [[0.31, 0, 0.35, 0.34]]
 # By number of beams: each step's chances, alpha and the steps; then a place, its ids and score.
 FAULTS = {
     1: [

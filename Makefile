@@ -31,4 +31,5 @@ demo: $(READY)
 bench: $(READY)
 	$(BIN)/python benchmarks/lowering_time.py
 	$(BIN)/python benchmarks/training_step/run.py $(BENCH_FLAGS)
+	$(BIN)/python benchmarks/layers/run.py $(BENCH_FLAGS)
 	$(BIN)/python benchmarks/decoding/run.py

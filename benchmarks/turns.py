@@ -6,6 +6,7 @@ in each peer's environment, so it depends on the standard library alone.
 
 from __future__ import annotations
 
+import argparse
 import json
 import os
 import subprocess
@@ -14,6 +15,14 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+REQUIREMENTS = {
+    "jax": ["jax"],
+    "torch": ["torch==2.13.0", "numpy"],
+    "mtf": ["mesh-tensorflow==0.1.21", "tensorflow-cpu==2.12.1"],
+}
+# TensorFlow turns its oneDNN kernels on by itself on some CPUs only. They help both peers.
+PEER_SETTINGS = {"dtensor": {"TF_ENABLE_ONEDNN_OPTS": "1"}, "mtf": {"TF_ENABLE_ONEDNN_OPTS": "1"}}
 
 
 def environment(folder: Path, requirements: Sequence[str], base: str = sys.executable) -> str:
@@ -25,6 +34,24 @@ def environment(folder: Path, requirements: Sequence[str], base: str = sys.execu
         subprocess.run([python, "-m", "pip", "install", "-q", *requirements], check=True)
         (folder / "ready").touch()
     return python
+
+
+def interpreter(system: str, options: argparse.Namespace) -> str:
+    if system not in REQUIREMENTS:
+        return sys.executable
+    base = {"jax": options.jax_python, "mtf": options.mtf_python}.get(system, sys.executable)
+    return environment(options.envs / system, REQUIREMENTS[system], base)
+
+
+def parse_arguments(parser: argparse.ArgumentParser, rounds: int) -> argparse.Namespace:
+    """The command line, with the options that `interpreter` needs."""
+    parser.add_argument("--rounds", type=int, default=rounds)
+    parser.add_argument("--envs", type=Path, default=Path(__file__).parent / ".envs")
+    parser.add_argument("--jax-python", default=sys.executable, help="the newest JAX needs 3.12")
+    parser.add_argument("--mtf-python", default=sys.executable, help="TensorFlow 2.12 needs 3.11")
+    options = parser.parse_args()
+    options.envs.mkdir(exist_ok=True)
+    return options
 
 
 class Player:

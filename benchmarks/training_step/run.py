@@ -18,11 +18,6 @@ from pathlib import Path
 from problem import SPLIT_DIMS, Problem, turns
 
 HERE = Path(__file__).parent
-REQUIREMENTS = {
-    "jax": ["jax"],
-    "torch": ["torch==2.13.0", "numpy"],
-    "mtf": ["mesh-tensorflow==0.1.21", "tensorflow-cpu==2.12.1"],
-}
 LAYOUTS = ["|", "x:2|batch:x", "x:2|heads:x,ff:x,vocab:x"]
 VARIANTS = {
     "namedmesh": [f"{style}|{layout}" for style in ("library", "einsum") for layout in LAYOUTS],
@@ -31,25 +26,16 @@ VARIANTS = {
     "dtensor": list(SPLIT_DIMS),
     "mtf": list(SPLIT_DIMS),
 }
-# TensorFlow turns its oneDNN kernels on by itself on some CPUs only. They help both peers.
-PEER_SETTINGS = {"dtensor": {"TF_ENABLE_ONEDNN_OPTS": "1"}, "mtf": {"TF_ENABLE_ONEDNN_OPTS": "1"}}
 CHECKED_STEPS, LOSS_TOLERANCE = 3, 1e-3
-
-
-def interpreter(system: str, options: argparse.Namespace) -> str:
-    if system not in REQUIREMENTS:
-        return sys.executable
-    base = {"jax": options.jax_python, "mtf": options.mtf_python}.get(system, sys.executable)
-    return turns.environment(options.envs / system, REQUIREMENTS[system], base)
 
 
 class Worker(turns.Player):
     def __init__(self, system: str, variant: str, problem: Problem, options: argparse.Namespace):
         self.system, self.variant, self.times = system, variant, []
         script, sizes = HERE / f"with_{system}.py", json.dumps(dataclasses.asdict(problem))
-        command = [interpreter(system, options), script, sizes, variant]
+        command = [turns.interpreter(system, options), script, sizes, variant]
         log = options.envs / f"{system}.log"
-        super().__init__(f"{system} {variant}", command, log, PEER_SETTINGS.get(system, {}))
+        super().__init__(f"{system} {variant}", command, log, turns.PEER_SETTINGS.get(system, {}))
         self.losses, (self.first_time, *_) = zip(
             *(self.ask() for _ in range(CHECKED_STEPS)), strict=True
         )
@@ -62,13 +48,8 @@ class Worker(turns.Player):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--systems", nargs="+", default=list(VARIANTS), choices=list(VARIANTS))
-    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--sizes", type=json.loads, default={}, help='such as {"length": 512}')
-    parser.add_argument("--envs", type=Path, default=HERE.parent / ".envs")
-    parser.add_argument("--jax-python", default=sys.executable, help="the newest JAX needs 3.12")
-    parser.add_argument("--mtf-python", default=sys.executable, help="TensorFlow 2.12 needs 3.11")
-    options = parser.parse_args()
-    options.envs.mkdir(exist_ok=True)
+    options = turns.parse_arguments(parser, rounds=15)
     problem = Problem(**options.sizes)
 
     workers = []

@@ -84,3 +84,30 @@ def test_half_precision_activations_update_a_float32_variable():
     mesh = nm.Mesh("x:2", "n:x")
     assert mesh.compile(step)().dtype == tf.bfloat16
     close(mesh.variables["w"], [1 - 1e-4] * 5, 1e-7)
+
+
+@pytest.mark.parametrize("mesh", [None, "x:2"])
+def test_an_interceptor_trains_its_own_variables_in_place_of_the_model(mesh):
+    def adapted(name, value):
+        return nm.stop_gradient(value) + nm.get_variable("delta", value.shape, 0)
+
+    def step():
+        with nm.intercept_variables(adapted):
+            nm.optimizers.SGD(0.5, momentum=0.9).minimize(
+                nm.reduce_sum(nm.get_variable("w", [N], 3))
+            )
+            return nm.get_variable("w", [N])
+
+    close(run(step, mesh=mesh, layout="n:x"), [2.5] * 5)
+
+
+def test_batch_norm_keeps_moving_statistics_of_the_whole_batch():
+    def normalised(x, training):
+        return nm.layers.batch_norm(x, "m", training, momentum=0.5)
+
+    x, compiled = normal(5, 3), nm.Mesh("x:2", "n:x").compile(normalised)
+    compiled(nm.tensor(x, "n m"), True)
+    close(
+        compiled(nm.tensor(x, "n m"), False),
+        (x - x.mean(0) / 2) / np.sqrt((1 + x.var(0)) / 2 + 1e-5),
+    )

@@ -174,3 +174,114 @@ def test_an_override_layout_gives_the_same():
     mesh = nm.Mesh("x:3", "ff:x")
     close(mesh.compile(mlp, layout="batch:x,embed:x")(x), run(mlp, x).numpy())
     assert mesh.variables.stored["in/kernel"].variables[0].shape == (16, 11)
+
+
+HEADS, KV, EXPERTS = nm.dims(heads=2, kv=8, experts=4)
+LONG = nm.Dimension("length", 4096)
+
+
+def trained(layer):
+    def both_ways(x):
+        loss = nm.reduce_sum(nm.square(layer(x)))
+        return nm.gradients(loss, [x]), nm.variable_gradients(loss)
+
+    return both_ways
+
+
+def full_attention(x):
+    return nm.layers.self_attention(x, HEADS, KV, nm.range(x.shape["length"]))[0]
+
+
+def local_attention(x):
+    return nm.layers.masked_local_attention_1d(x, KV, HEADS, 64)
+
+
+def test_full_attention_over_a_split_length_passes_keys_round_a_ring():
+    found = report(trained(full_attention), "x:8", "length:x", [LONG, EMBED])
+    assert set(kinds(found)) == {"collective_permute", "all_reduce"}
+    assert max(each.bytes for each in found.collectives) == 4096 // 8 * 2 * 8 * 4
+    assert found.peak_bytes < 2 * (4096 // 8) * 4096 * 4
+
+
+@pytest.mark.parametrize("layer", [local_attention, lambda x: nm.layers.conv1d(x, FF, 5, 2)])
+@pytest.mark.parametrize("length", [4096, 4001])
+def test_a_split_length_exchanges_halos_alone(layer, length):
+    found = report(trained(layer), "x:4", "length:x", [LONG.resized(length), EMBED])
+    assert set(kinds(found)) == {"collective_permute", "all_reduce"}
+    assert max(each.bytes for each in found.collectives) < length // 4 * 16 * 4 / 4
+
+
+def test_local_attention_is_linear_in_length():
+    short, long = (
+        report(trained(local_attention), "", "", [LONG.resized(n), EMBED]) for n in (4096, 65536)
+    )
+    assert long.flops == 16 * short.flops and long.peak_bytes <= 16 * short.peak_bytes
+
+
+@pytest.mark.parametrize("layout", ["batch:x,experts:x", "experts:x,batch:x"])
+def test_tokens_travel_to_experts_by_all_to_all(layout):
+    found = report(
+        lambda x: nm.layers.mixture_of_experts(x, EXPERTS, FF)[0],
+        "x:4",
+        layout,
+        [BATCH, LENGTH, EMBED],
+    )
+    assert kinds(found) == {"all_to_all": 2}
+    assert not any({"length", "capacity"} <= set(each.shape.names) for each in found.tensors)
+
+
+def test_a_split_fourier_transform_uses_all_to_all():
+    assert kinds(report(lambda x: nm.fft(x, "batch ff"), "x:4", "ff:x", [BATCH, FF])) == {
+        "all_to_all": 2
+    }
+
+
+def test_micro_batches_reduce_once_after_the_loop():
+    def step(x):
+        return nm.optimizers.microbatched_gradients(lambda x: nm.square(mlp(x)), [x], "batch", 4)
+
+    compiled = nm.Mesh("x:2", "batch:x").compile(step)
+    block = compiled.lowering(nm.placeholder([BATCH, EMBED])).program.block
+    assert {times for each, times in block.walk() if hasattr(each, "kind")} == {1}
+    assert kinds(compiled.report(nm.placeholder([BATCH, EMBED]))) == {"all_reduce": 6}
+
+
+def test_a_constraint_pins_one_tensor():
+    def pinned(x):
+        return nm.constrain(x, "ff:x,batch:elsewhere")
+
+    mesh = nm.Mesh("x:2", "batch:x")
+    assert kinds(mesh.compile(pinned).report(nm.placeholder([BATCH, FF]))) == {"all_to_all": 1}
+    assert mesh.compile(pinned)(nm.ones([BATCH, FF])).data.values[0].shape == (8, 16)
+
+
+def test_a_scan_over_layers_does_not_grow_with_depth_and_recomputation_saves_memory():
+    def stacked(depth):
+        layers = nm.Dimension("layers", depth)
+        return trained(
+            lambda x: nm.scan(lambda x, _: (mlp(x), None), x, None, layers, stack_variables=True)[0]
+        )
+
+    def size(depth):
+        lowering = (
+            nm.Mesh("x:2", "ff:x").compile(stacked(depth)).lowering(nm.placeholder([BATCH, EMBED]))
+        )
+        return len(list(lowering.program.block.walk()))
+
+    assert size(3) == size(300)
+
+    def peak(wrap):
+        def layer(x):
+            with nm.scope("shared"):
+                return nm.layers.dense(
+                    nm.tanh(nm.layers.dense(x, WIDER, name="in")), EMBED, name="out"
+                )
+
+        def model(x):
+            for _ in range(12):
+                x = wrap(layer)(x)
+            return x
+
+        return report(trained(model), "", "", [LONG, EMBED]).peak_bytes
+
+    assert peak(nm.recompute_grad) < peak(lambda fn: fn) / 2

@@ -115,3 +115,64 @@ def test_top_p_edges(on, added, p, kept):
     logits = np.log([0.125, 0.5, 0.125, 0.25]) + added
     filtered = on(lambda x, p: nm.layers.top_p_filter(x, "n", p), logits, nm.tensor(p))
     assert np.flatnonzero(np.isfinite(filtered.numpy())).tolist() == kept
+
+
+def test_slicewise_sums_the_gradient_of_a_replicated_operand(on):
+    def gradient(x, w):
+        return nm.gradients(nm.slicewise(lambda x, w: w * x, [x, w], splittable_dims="n"), [w])[0]
+
+    close(on(gradient, [1, 2, 3, 4], nm.tensor(2.0)), 10)
+
+
+def test_micro_batches_give_no_mean_of_means(on):
+    def mean(losses):
+        def weighted(part):
+            return part * nm.get_variable("w", [], 1), part > 0
+
+        loss, gradients = nm.optimizers.microbatched_gradients(weighted, [losses], "n", 2)
+        return nm.stack([loss, gradients["w"]], "both")
+
+    close(on(mean, [4, 1, 0, 1, 0, 1]), [1.75, 1.75])
+    close(on(mean, [0] * 6), [0, 0])
+
+
+def test_recomputation_draws_the_same_mask(on):
+    def both(x):
+        y = nm.recompute_grad(lambda x: nm.dropout(x, 0.5))(x)
+        return y, nm.gradients(y, [x])[0]
+
+    y, gradient = on(both, np.ones(64))
+    assert set(y.numpy()) == {0, 2}
+    close(gradient, y.numpy(), 0)
+
+
+def test_strides_over_a_split(on):
+    def strided(x):
+        kernel = np.reshape([1, 10, 100], (3, 1, 1))
+        x = nm.broadcast(x, x.shape + nm.dims(c=1))
+        return nm.layers.conv1d(x, "c", 3, 2, filter_initializer=kernel, name="conv")[{"c": 0}]
+
+    close(on(strided, range(1, 9)), [321, 543, 765, 87])
+    close(on(strided, range(1, 6)), [210, 432, 54])
+
+
+def test_a_halo_and_its_gradient(on):
+    def halo(x):
+        y = nm.halo_exchange(x, "n", "i", 1)
+        return y, nm.gradients(y, [x])[0]
+
+    y, gradient = on(halo, nm.tensor(np.arange(1.0, 9).reshape(4, 2), "n i"))
+    close(y, [[0, 1, 2, 3], [2, 3, 4, 5], [4, 5, 6, 7], [6, 7, 8, 0]])
+    close(gradient.numpy().ravel(), [1, 2, 2, 2, 2, 2, 2, 1])
+
+
+@pytest.mark.parametrize("length", [16, 131])
+def test_a_window_is_not_tied_to_a_block(on, length):
+    def averaged(x):
+        heads, io, kv = nm.dims(heads=1, io=1, kv=1)
+        params = [nm.constant(value, [heads, io, kv], "float32") for value in (0, 0, 1, 1)]
+        x = nm.broadcast(x, x.shape + io)
+        return nm.layers.masked_local_attention_1d(x, kv, heads, 4, params=params)[{"io": 0}]
+
+    x = np.arange(1.0, length + 1)
+    close(on(averaged, x), [x[max(p - 3, 0) : p + 1].mean() for p in range(length)])

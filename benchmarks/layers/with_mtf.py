@@ -25,8 +25,12 @@ def local_attention(x, *ws):
 
 def convolution(x, kernel):
     """It splits an image only by a dimension of blocks, which `build` has put in."""
-    blocks = x.shape.dims[1] if x.shape.ndims == 5 else None
-    return mtf.conv2d_with_blocks(x, kernel, [1, 1, 1, 1], "SAME", h_blocks_dim=blocks)
+    filters, first = mtf.Dimension("filters", kernel.shape[-1]), tf.constant_initializer(kernel)
+    if x.shape.ndims == 4:
+        return mtf.layers.conv2d(x, filters, filter_initializer=first)
+    return mtf.layers.conv2d_with_blocks(
+        x, filters, h_blocks_dim=x.shape[1], filter_initializer=first
+    )
 
 
 def gather(table, ids):
@@ -56,11 +60,11 @@ def experts(x, weights, layout, mesh_shape):
     )
     by_shape = {w.shape: w for w in weights}
 
-    def getter(get, *args, **options):
+    def given_weights(getter, *args, **options):
         given = tf.constant_initializer(by_shape[tuple(options["shape"])])
-        return get(*args, **options | {"initializer": given})
+        return getter(*args, **options | {"initializer": given})
 
-    with tf.variable_scope("experts", custom_getter=getter):
+    with tf.variable_scope("experts", custom_getter=given_weights):
         dtype = mtf.VariableDType(tf.float32)
         return moe.transformer_moe_layer_v1(
             x, x.shape.dims[-1], settings, False, dtype, layout, mesh_shape
@@ -90,6 +94,8 @@ def build(job, split, **sizes):
 
     if job == "experts":
         y = experts(resident(0, *arrays[0]), [w for w, _ in arrays[1:]], layout, mesh_shape)
+    elif job == "convolution":
+        y = convolution(resident(0, *arrays[0]), arrays[1][0])
     else:
         y = globals()[job](*(resident(number, *each) for number, each in enumerate(arrays)))
     results = [mtf.reduce_sum(mtf.square(y)) / 2, mtf.constant(mesh, 0.0)]

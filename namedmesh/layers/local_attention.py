@@ -111,7 +111,7 @@ def masked_local_attention_1d(
         return_kv += [broadcast(each, batch + [heads, length, kv_channels]) for each in (k, v)]
     window = min(window_size, length.size)
     # Smaller blocks of queries compute fewer hidden scores, but copy the keys more often.
-    size = min(max(window // 2, 16), length.size)
+    size = min(max(window // 4, 16), length.size)
     blocks, block = _block_dims(length, size, union([x.shape, wq.shape]))
     q, k, v = (in_blocks(each, length, blocks, block) for each in (q, k, v))
     halo = min(window, (blocks.size - 1) * size)

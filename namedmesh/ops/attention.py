@@ -36,17 +36,12 @@ class Operands(NamedTuple):
         return Operands._make(None if x is None else fn(x) for x in self)
 
 
-def _scores(x: Operands, key: Dimension, memory: Dimension, visible: Tensor | None) -> Tensor:
+def _scores(x: Operands, key: Dimension, memory: Dimension) -> Tensor:
     # The order that a batched matmul gives: what both have, then queries, then memory.
     shared = (x.q.shape & x.k.shape) - key
     order = shared + (union([x.q.shape, x.k.shape]) - key - shared - memory) + memory
     scores = einsum([x.q, widened(x.k)], order)
-    if x.bias is not None:
-        scores += cast(x.bias, scores.dtype)
-    for mask in (visible, x.mask):
-        if mask is not None:
-            scores = where(mask, scores, -math.inf)
-    return scores
+    return scores if x.bias is None else scores + cast(x.bias, scores.dtype)
 
 
 def _mixed(weights: Tensor, x: Operands, memory: Dimension) -> Tensor:
@@ -68,8 +63,10 @@ def attend(x: Operands, key: Dimension, memory: Dimension, causal: Dimension | N
         for length in x.q.shape - x.k.shape:
             if own and length.name in together and together[length.name].axes == own.axes:
                 return _Ring.over(x, own.parts, length, memory, key, causal).attend(x)
-        visible = None if causal is None else arange(causal) >= arange(memory)
-        return _mixed(softmax(_scores(x, key, memory, visible), memory), x, memory)
+        visible = x.mask
+        if causal is not None:
+            visible = (arange(causal) >= arange(memory)) & (True if visible is None else visible)
+        return _mixed(softmax(_scores(x, key, memory), memory, visible), x, memory)
 
     pairs = union([each.shape for each in (x.q, x.k, *x[3:]) if each is not None]) - key
     every = union([pairs, x.v.shape]) - memory
@@ -156,7 +153,9 @@ class _Ring:
             visible &= positions <= arange(self.blocks) * self.queries.size + arange(self.queries)
         elif self.causal is not None:
             visible &= positions <= arange(self.causal)
-        return _scores(x, self.key, self.keys, visible), x
+        if x.mask is not None:
+            visible &= x.mask
+        return where(visible, _scores(x, self.key, self.keys), -math.inf), x
 
     def _passed_on(self, *xs: Tensor) -> list[Tensor]:
         return [shift(each, 1, self.blocks, wrap=True) for each in xs]

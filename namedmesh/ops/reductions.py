@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from namedmesh.core.arithmetic import log
@@ -107,12 +109,14 @@ def log_softmax(x: Tensor, dim: DimsLike) -> Tensor:
     return cast(shifted - _finite_or_zero(log_sum_exp_of_shifted(shifted, dim)), x.dtype)
 
 
-def softmax(x: Tensor, dim: DimsLike) -> Tensor:
-    """exp(x) / sum(exp(x)). Where every x is minus infinity it gives zeros."""
+def softmax(x: Tensor, dim: DimsLike, mask: Tensor | None = None) -> Tensor:
+    """exp(x) / sum(exp(x)) over what the boolean `mask` allows, or zeros if that has no weight."""
     wide, dims = widened(x), reduced_shape(x, dim)
-    powers = exp(wide - safe_max(wide, dims))
+    seen = wide if mask is None else where(mask, wide, -math.inf)
+    powers = exp(seen - safe_max(seen, dims))
     tiny = np.finfo(wide.dtype.as_numpy_dtype).tiny
     y = powers * (1 / maximum(reduce_sum(powers, dims), tiny))
+    # What the mask hides has weight 0, and so no gradient, without another select.
     return cast(
         with_gradient(y, wide, lambda dy, y, _: y * (dy - reduce_sum(dy * y, dims))), x.dtype
     )

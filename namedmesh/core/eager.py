@@ -7,12 +7,15 @@ from typing import Any
 
 from namedmesh.core.builder import CHECK_PASSED, Builder, Kernel, Spec
 from namedmesh.core.dimensions import Dimension
-from namedmesh.core.errors import Error
+from namedmesh.core.errors import Error, Location
 from namedmesh.core.sharding import Sharded, Split, Splits
 
 
 class EagerBuilder(Builder):
     platform = "eager"
+
+    def __init__(self, location: Location | None = None) -> None:
+        self.location = location
 
     def call(
         self,
@@ -41,4 +44,4 @@ class EagerBuilder(Builder):
 
     def flag(self, value: Sharded, message: str) -> None:
         if int(value.value) != CHECK_PASSED:
-            raise Error(message.format(int(value.value)))
+            raise Error(message.format(int(value.value)), self.location)

@@ -114,7 +114,6 @@ class Graph:
 
 EAGER = Graph(eager=True)
 _current: ContextVar[Graph] = ContextVar("namedmesh_graph", default=EAGER)
-_eager_builder = EagerBuilder()
 # Is shown each new node, but not those that it adds itself.
 observer: ContextVar[Callable[[Node], None] | None] = ContextVar("namedmesh_observer", default=None)
 
@@ -150,9 +149,10 @@ def apply(op: Op, inputs: Sequence[Tensor], shape: Shape, dtype: DType) -> Tenso
 
 def _run(node: Node) -> None:
     slices = [Sharded(x.to_tf(), x.shape, x.dtype, {}) for x in node.inputs]
-    results = node.op.lower(_eager_builder, node, slices)
+    builder = EagerBuilder(node.location)
+    results = node.op.lower(builder, node, slices)
     for y, result in zip(node.outputs, results, strict=True):
-        y.data = Whole(_eager_builder.transposed(result, y.shape).value)
+        y.data = Whole(builder.transposed(result, y.shape).value)
 
 
 def require_tensor(x: object, role: str = "an operand") -> Tensor:

@@ -24,14 +24,20 @@ from namedmesh.core.tensor import Operand, Tensor
 
 
 @dataclass(frozen=True)
-class _Division(Elementwise):
-    """Under XLA an integer divided by zero is an arbitrary number, so it is checked."""
+class _Guarded(Elementwise):
+    """Under XLA an integer divided by zero, or raised below it, is arbitrary: so it is checked."""
 
     def compute(self, b: Builder, out: Tensor, splits: Splits, *xs: Sharded) -> Sharded:
         if out.dtype.is_integer:
-            is_zero = b.map(tf.equal, xs[1], dtype=tf.bool, y=0)
-            b.check(is_zero, xs[1], "an integer was divided by {}.")
+            is_power = self.kernel is tf.pow
+            bad = b.map(tf.less if is_power else tf.equal, xs[1], dtype=tf.bool, y=0)
+            b.check(bad, xs[1], f"an integer was {'raised to' if is_power else 'divided by'} {{}}.")
         return super().compute(b, out, splits, *xs)
+
+    def applied(self, x: Operand, y: Operand, kind: str = "real") -> Tensor:
+        x, y = operands(x, y)
+        require(kind, x)
+        return apply(self, [x, y], union([x.shape, y.shape]), x.dtype)
 
 
 def add(x: Operand, y: Operand) -> Tensor:
@@ -64,31 +70,22 @@ def divide(x: Operand, y: Operand) -> Tensor:
 
 def floordiv(x: Operand, y: Operand) -> Tensor:
     """x // y"""
-    return _divide_whole(_Division(tf.math.floordiv, ()), x, y)
+    return _Guarded(tf.math.floordiv, ()).applied(x, y)
 
 
 def mod(x: Operand, y: Operand) -> Tensor:
     """x % y, with the sign of y."""
     rules = passed_on, lambda dy, _, x, y: -dy * (x // y)
-    return _divide_whole(_Division(tf.math.floormod, rules), x, y)
-
-
-def _divide_whole(op: _Division, x: Operand, y: Operand) -> Tensor:
-    x, y = operands(x, y)
-    require("real", x)
-    return apply(op, [x, y], union([x.shape, y.shape]), x.dtype)
+    return _Guarded(tf.math.floormod, rules).applied(x, y)
 
 
 def pow(x: Operand, y: Operand) -> Tensor:
-    """x ** y. An integer tensor takes only a Python integer from 0 up as its exponent."""
+    """x ** y"""
     rules = (
         lambda dy, _, x, y: dy * y * x ** where(y == 0, 1, y - 1),
         lambda dy, z, x, y: dy * z * log(where(x != 0 if x.dtype.is_complex else x > 0, x, 1)),
     )
-    exact = isinstance(y, int) and y >= 0
-    return elementwise(
-        tf.pow, [x, y], *rules, kind="numeric" if exact else "floating-point or complex"
-    )
+    return _Guarded(tf.pow, rules).applied(x, y, "numeric")
 
 
 def log(x: Operand) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -23,9 +24,23 @@ def zero(dtype: DType) -> Any:
     return False if dtype.is_bool else 0
 
 
+def _keeping_nan(reduce: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
+    """XLA's CPU reductions pass over a NaN, or not, by where it stands."""
+
+    def along(x: tf.Tensor, axis: Any) -> tf.Tensor:
+        if not x.dtype.is_floating:
+            return reduce(x, axis)
+        nan = tf.constant(math.nan, x.dtype)
+        return tf.where(tf.reduce_any(tf.math.is_nan(x), axis), nan, reduce(x, axis))
+
+    return along
+
+
 SUM = Reducer("sum", tf.reduce_sum, tf.add, zero)
 PRODUCT = Reducer("product", tf.reduce_prod, tf.multiply, lambda dtype: 1)
-MAX = Reducer("max", tf.reduce_max, tf.maximum, lowest)
-MIN = Reducer("min", tf.reduce_min, tf.minimum, highest)
+MAX = Reducer("max", _keeping_nan(tf.reduce_max), tf.maximum, lowest)
+# One pass fewer, for a caller to which a NaN gets by another way.
+FAST_MAX = Reducer("max", tf.reduce_max, tf.maximum, lowest)
+MIN = Reducer("min", _keeping_nan(tf.reduce_min), tf.minimum, highest)
 ANY = Reducer("any", tf.reduce_any, tf.logical_or, zero)
 ALL = Reducer("all", tf.reduce_all, tf.logical_and, lambda dtype: True)

@@ -147,16 +147,25 @@ def atan2(y: Operand, x: Operand) -> Tensor:
     return elementwise(tf.atan2, [y, x], *rules, kind=_REAL)
 
 
+def _larger(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+    # XLA's own maximum and minimum keep or drop a NaN by how a loop happens to be vectorised.
+    return tf.where((x >= y) | (x != x), x, y)
+
+
+def _smaller(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+    return tf.where((x <= y) | (x != x), x, y)
+
+
 def maximum(x: Operand, y: Operand) -> Tensor:
     """The larger one. On a tie the gradient goes to x."""
     rules = (lambda dy, _, x, y: where(x >= y, dy, 0)), (lambda dy, _, x, y: where(x >= y, 0, dy))
-    return elementwise(tf.maximum, [x, y], *rules, kind="real")
+    return elementwise(_larger, [x, y], *rules, kind="real")
 
 
 def minimum(x: Operand, y: Operand) -> Tensor:
     """The smaller one. On a tie the gradient goes to x."""
     rules = (lambda dy, _, x, y: where(x <= y, dy, 0)), (lambda dy, _, x, y: where(x <= y, 0, dy))
-    return elementwise(tf.minimum, [x, y], *rules, kind="real")
+    return elementwise(_smaller, [x, y], *rules, kind="real")
 
 
 def relu(x: Tensor) -> Tensor:

@@ -8,20 +8,18 @@ import numpy as np
 
 from namedmesh.core.arithmetic import log
 from namedmesh.core.dimensions import DimsLike
-from namedmesh.core.dtypes import require
 from namedmesh.core.primitives import (
     cast,
     reduce_sum,
     reduced_shape,
     reduction,
-    stop_gradient,
     where,
     widened,
     with_gradient,
 )
-from namedmesh.core.reducers import ALL, ANY, MAX, MIN, PRODUCT
+from namedmesh.core.reducers import ALL, ANY, FAST_MAX, MAX, MIN, PRODUCT
 from namedmesh.core.tensor import Tensor
-from namedmesh.ops.elementwise import exp, is_finite, maximum
+from namedmesh.ops.elementwise import exp, is_finite
 
 
 def reduce_mean(x: Tensor, reduced_dim: DimsLike | None = None) -> Tensor:
@@ -85,8 +83,7 @@ def _finite_or_zero(x: Tensor) -> Tensor:
 
 def safe_max(x: Tensor, dims: DimsLike | None) -> Tensor:
     """A constant to subtract before `exp`, so that it cannot overflow."""
-    require("floating-point", x)
-    return _finite_or_zero(reduce_max(stop_gradient(x), dims))
+    return _finite_or_zero(reduction(FAST_MAX, x, dims, None, "floating-point"))
 
 
 def log_sum_exp_of_shifted(x: Tensor, dims: DimsLike | None) -> Tensor:
@@ -115,7 +112,7 @@ def softmax(x: Tensor, dim: DimsLike, mask: Tensor | None = None) -> Tensor:
     seen = wide if mask is None else where(mask, wide, -math.inf)
     powers = exp(seen - safe_max(seen, dims))
     tiny = np.finfo(wide.dtype.as_numpy_dtype).tiny
-    y = powers * (1 / maximum(reduce_sum(powers, dims), tiny))
+    y = powers * (1 / (reduce_sum(powers, dims) + tiny))
     # What the mask hides has weight 0, and so no gradient, without another select.
     return cast(
         with_gradient(y, wide, lambda dy, y, _: y * (dy - reduce_sum(dy * y, dims))), x.dtype

@@ -81,6 +81,15 @@ def _result(fn: Callable[..., Any], specs: Sequence[tuple[Sequence[int], DType]]
     return function.structured_outputs
 
 
+def _compiles(fn: Callable[..., Any], specs: Sequence[tuple[Sequence[int], DType]]) -> bool:
+    function = tf.function(lambda *xs: fn(*xs), jit_compile=True, autograph=False)
+    try:
+        function.experimental_get_compiler_ir(*(tf.TensorSpec(*spec) for spec in specs))("hlo")
+    except (ValueError, tf.errors.OpError):
+        return False
+    return True
+
+
 def _require_sizes(
     y: tf.Tensor, sizes: tuple[int, ...], what: str, location: Location | None = None
 ) -> None:
@@ -94,13 +103,12 @@ def slicewise(
     output_shape: DimsLike | None = None,
     output_dtype: DTypeLike = None,
     splittable_dims: DimsLike = (),
-    *,
-    jit_compile: bool = True,
 ) -> Tensor:
     """Applies a TensorFlow function to `xs`, each with its axes in logical order.
 
     It may be given just a part of each of `splittable_dims`, and sees the other dimensions whole.
     The result is shaped like the first operand by default. TensorFlow gives the gradient.
+    A function that XLA cannot compile runs between the compiled stretches.
     """
     if not isinstance(xs, list | tuple) or not xs:
         raise Error("takes a list of tensors, as in slicewise(tf.math.lgamma, [x]).")
@@ -108,8 +116,9 @@ def slicewise(
     shape = xs[0].shape if output_shape is None else every.resolve(output_shape)
     listed = (every + (shape - every)).select(splittable_dims)
     splittable = Shape([dim for dim in listed if dim in every and dim in shape])
-    found = _result(fn, [(x.shape.sizes, x.dtype) for x in xs])
+    specs = [(x.shape.sizes, x.dtype) for x in xs]
+    found = _result(fn, specs)
     _require_sizes(found, shape.sizes, f"the dimensions {shape}")
     if output_dtype is not None and as_dtype(output_dtype) != found.dtype:
         raise Error(f"the function returns {found.dtype.name}, not {as_dtype(output_dtype).name}.")
-    return apply(Slicewise(fn, splittable, jit_compile), xs, shape, as_dtype(found.dtype))
+    return apply(Slicewise(fn, splittable, _compiles(fn, specs)), xs, shape, as_dtype(found.dtype))

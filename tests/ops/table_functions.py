@@ -60,6 +60,10 @@ def user_function(x, w):
     return tf.math.cumprod(x, 1) * w
 
 
+def in_python(x, w):
+    return tf.py_function(user_function, [x, w], x.dtype)
+
+
 # fmt: off
 same("atan2", [BC, real("c")], "b c", nm.atan2, lambda xp, y, x: xp.arctan2(y, x))
 same("clip_by_value", [BC], "b c", lambda x: nm.clip_by_value(x, -1, 0.5), lambda xp, x: xp.clip(x, -1, 0.5))
@@ -76,9 +80,9 @@ complex_case("einsum of complex", lambda z: z * nm.einsum([z, z], "a"), lambda z
              lambda z: z * tf.reduce_sum(z * z, (1, 2), keepdims=True))
 complex_case("fft", lambda z: nm.fft(z, "b c") / 4, lambda z: np.fft.fft2(z) / 4, lambda z: tf.signal.fft2d(z) / 4)
 complex_case("ifft", lambda z: nm.ifft(z, "c a b"), np.fft.ifftn, tf.signal.ifft3d)
-for compiled in (True, False):
+for compiled, function in [(True, user_function), (False, in_python)]:
     case(f"slicewise compiled={compiled}", [real("a b c", 0.5, 1.5), real("c")], "a b c",
-         lambda x, w, compiled=compiled: nm.slicewise(user_function, [x, w], splittable_dims="a c", jit_compile=compiled),
+         lambda x, w, function=function: nm.slicewise(function, [x, w], splittable_dims="a c"),
          lambda x, w: np.cumprod(x, 1) * w, user_function)
 same("slicewise reducing", [ABC], "a c", lambda x: nm.slicewise(lambda x: tf.norm(x, axis=1), [x], "a c", splittable_dims="a b c"),
      lambda xp, x: xp.sqrt(xp.sum(x * x, 1)))

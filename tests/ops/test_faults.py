@@ -176,3 +176,16 @@ def test_a_window_is_not_tied_to_a_block(on, length):
 
     x = np.arange(1.0, length + 1)
     close(on(averaged, x), [x[max(p - 3, 0) : p + 1].mean() for p in range(length)])
+
+
+@pytest.mark.parametrize(
+    "fn", [nm.reduce_max, nm.reduce_min, nm.reduce_logsumexp, nm.relu, lambda x: nm.minimum(0, x)]
+)
+def test_a_nan_is_never_passed_over(on, fn):
+    assert np.isnan(on(fn, [1, np.nan, 2, 3]).numpy()).any()
+
+
+def test_integer_powers(on):
+    close(on(lambda x: 2 ** nm.cast(x, "int32"), [0, 3, 5]), [1, 8, 32])
+    with pytest.raises(nm.Error, match="raised to -1"):
+        on(lambda x: 2 ** nm.cast(x, "int32"), [0, 3, -1])

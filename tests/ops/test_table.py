@@ -104,7 +104,7 @@ def test_compiles_under_xla_with_static_shapes(case):
     ]
     steps = [step for block in blocks for stage in schedule(block) for step in stage]
     local = [step for step in steps if isinstance(step, Stretch)]
-    assert local or not program.block.instructions or "compiled=False" in case.name
+    assert local or not program.block.instructions
     for stretch in local:
         specs = [tf.TensorSpec(x.sizes, x.dtype) for x in stretch.inputs]
         assert has_static_shapes(stretches.compiled(stretch).__call__, specs)

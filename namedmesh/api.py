@@ -3,6 +3,7 @@
 import namedmesh.layers as layers
 import namedmesh.models as models
 import namedmesh.optimizers as optimizers
+import namedmesh.placement as placement
 from namedmesh.core.arithmetic import (
     abs,
     add,

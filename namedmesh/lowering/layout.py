@@ -5,17 +5,21 @@ from __future__ import annotations
 import itertools
 import math
 import re
+import reprlib
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from namedmesh.core.dimensions import Dimension, Shape
+import numpy as np
+
+from namedmesh.core.dimensions import Dimension, Shape, is_integer
 from namedmesh.core.errors import Error, near_miss, suggestion, user_location
 from namedmesh.core.sharding import Split, Splits
 
 Pairs: TypeAlias = str | Mapping[str, Any] | Iterable[Any]
 
 MAX_PROCESSORS = 2**20
+AUTO = "auto"
 
 
 def _pairs(given: Pairs, what: str, example: str) -> list[tuple[str, Any]]:
@@ -67,6 +71,25 @@ def parse_rules(given: Pairs) -> dict[str, tuple[str, ...]]:
             raise Error(f'"{dim}" has two rules. For two axes write one: "{dim}:x+y".')
         rules[dim] = axes
     return rules
+
+
+def is_auto(layout: Pairs | None) -> bool:
+    """Whether the planner is to choose the layout."""
+    return isinstance(layout, str) and layout.strip() == AUTO
+
+
+def checked_order(given: Sequence[int] | np.ndarray | None, count: int) -> np.ndarray:
+    """A `logical_to_physical` for so many processors, by default row-major."""
+    if given is None:
+        return np.arange(count)
+    listed = isinstance(given, list | tuple | range) and all(map(is_integer, given))
+    order = np.array(given if listed or isinstance(given, np.ndarray) else [])
+    if order.dtype.kind not in "iu" or not np.array_equal(np.sort(order), np.arange(count)):
+        raise Error(
+            f"logical_to_physical must list each of the {count} processors once, by its number "
+            f"from 0 up, not {reprlib.repr(given)}."
+        )
+    return order
 
 
 def _pairs_text(pairs: Iterable[tuple[str, Any]]) -> str:

@@ -1,61 +1,105 @@
-"""An estimate of one processor's peak memory, from the lifetimes of values in a schedule."""
+"""An estimate of one processor's memory, from the lifetimes of values in a schedule."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
-from namedmesh.lowering.program import Block, Instruction, Local, Loop, Program, Value
+import numpy as np
+
+from namedmesh.lowering.program import Instruction, Local, Loop, Program, Value
 from namedmesh.lowering.schedule import Stage, Stretch, schedule
 
 
-def peak_bytes(program: Program) -> int:
-    """Arguments and variables, plus the most that is alive at once beside them."""
-    resident = sum(x.bytes for x in (*program.arguments, *program.variables.values()))
-    return resident + _peak(schedule(program.block, program.updates_by_value()), program.outputs)
+class Moment(NamedTuple):
+    """The buffers that an instruction reads and makes. The end of a stretch has no instruction."""
+
+    instruction: Instruction | None
+    inputs: Collection[Value]
+    outputs: Collection[Value]
 
 
-def _peak(stages: Sequence[Stage], results: Collection[Value]) -> int:
-    timeline: list[tuple[Iterable[Value], Iterable[Value], int]] = []
-    for step in (step for stage in stages for step in stage):
-        if isinstance(step, Stretch):
-            timeline += _fused(step)
-            # A stretch cannot free its arguments before it ends.
-            timeline.append((step.inputs, (), 0))
-        else:
-            timeline.append((step.inputs, step.outputs, _scratch(step)))
-    last_use = {x: time for time, (inputs, _, _) in enumerate(timeline) for x in inputs}
-    last_use.update(dict.fromkeys(results, len(timeline)))
-    freed: dict[int, int] = defaultdict(int)
-    alive = peak = 0
-    for time, (_, outputs, scratch) in enumerate(timeline):
-        for y in outputs:
-            alive += y.bytes
-            freed[last_use.get(y, time)] += y.bytes
-        peak = max(peak, alive + scratch)
-        alive -= freed[time]
-    return peak
+class Timeline:
+    """A block's `moments`, and the first and last one in the life of each buffer that they make."""
+
+    def __init__(self, stages: Sequence[Stage], results: Collection[Value]) -> None:
+        self.moments: list[Moment] = []
+        reserved: dict[Value, int] = {}
+        for step in (step for stage in stages for step in stage):
+            if isinstance(step, Stretch):
+                # A stretch holds its arguments and the room for its results from start to end.
+                reserved.update(dict.fromkeys(step.outputs, len(self.moments)))
+                self.moments += [*_fused(step), Moment(None, step.inputs, ())]
+            else:
+                self.moments.append(Moment(step, step.inputs, step.outputs))
+        self.moments.append(Moment(None, results, ()))
+        last_use = {x: time for time, moment in enumerate(self.moments) for x in moment.inputs}
+        self.lives = {
+            y: (reserved.get(y, time), max(time, last_use.get(y, time)))
+            for time, moment in enumerate(self.moments)
+            for y in moment.outputs
+        }
+        self._bodies = {
+            time: Timeline(schedule(loop.body), loop.body.results)
+            for time, (loop, _, _) in enumerate(self.moments)
+            if isinstance(loop, Loop)
+        }
+
+    def alive(self, buffers: Collection[Value]) -> np.ndarray:
+        """The bytes of these buffers at each moment."""
+        changes = [0] * (len(self.moments) + 1)
+        for x in buffers:
+            first, last = self.lives[x]
+            changes[first] += x.bytes
+            changes[last + 1] -= x.bytes
+        return np.cumsum(changes[:-1], dtype=float)
+
+    def in_use(self) -> np.ndarray:
+        """The bytes of all buffers at each moment, those inside a loop too."""
+        total = self.alive(self.lives)
+        for time, body in self._bodies.items():
+            total[time] += body.in_use().max()
+        return total
+
+    def touched(self) -> np.ndarray:
+        """The bytes that local work reads and writes at each moment."""
+        total = np.zeros(len(self.moments))
+        for time, (each, inputs, outputs) in enumerate(self.moments):
+            if isinstance(each, Loop):
+                total[time] = self._bodies[time].touched().sum() * (each.limit or 1)
+            elif isinstance(each, Local) and outputs:
+                total[time] = sum(x.bytes for x in (*inputs, *outputs))
+        return total
 
 
-def _fused(stretch: Stretch) -> list[tuple[Iterable[Value], Iterable[Value], int]]:
-    """Elementwise results that feed only elementwise work, or a variable, get no buffer."""
-    buffered = set(stretch.outputs)
+def timeline(program: Program) -> Timeline:
+    return Timeline(schedule(program.block, program.updates_by_value()), program.outputs)
+
+
+def resident_bytes(program: Program) -> int:
+    """Arguments and variables, which are there throughout a call."""
+    return sum(x.bytes for x in (*program.arguments, *program.variables.values()))
+
+
+def _fused(stretch: Stretch) -> list[Moment]:
+    """An elementwise result gets no buffer if it feeds one elementwise op, or a variable.
+
+    Nor does a broadcast of smaller values, which is cheaper to make again for each use.
+    """
+    buffered, stored = set(stretch.outputs), set(stretch.updates.values())
+    uses = Counter(x for each in stretch.instructions for x in set(each.inputs))
     for each in stretch.instructions:
         if not (isinstance(each, Local) and each.fusible):
             buffered.update(each.inputs, each.outputs)
+        elif uses[y := each.outputs[0]] > 1 and y not in stored:
+            buffered.update([y] if any(x.bytes >= y.bytes for x in each.inputs) else [])
     sources: dict[Value, set[Value]] = {}
-    timeline: list[tuple[Iterable[Value], Iterable[Value], int]] = []
+    moments = []
     for each in stretch.instructions:
         inputs = {source for x in each.inputs for source in sources.get(x, [x])}
         outputs = [y for y in each.outputs if y in buffered]
         if not outputs:
             sources[each.outputs[0]] = inputs
-        timeline.append((inputs, outputs, _scratch(each)))
-    return timeline
-
-
-def _scratch(instruction: Instruction) -> int:
-    if not isinstance(instruction, Loop):
-        return 0
-    body: Block = instruction.body
-    return _peak(schedule(body), body.results)
+        moments.append(Moment(each, inputs, outputs))
+    return moments

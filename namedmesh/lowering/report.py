@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from namedmesh.core.dimensions import Shape
 from namedmesh.core.dtypes import DType
 from namedmesh.core.sharding import Splits, local_sizes
+from namedmesh.core.tensor import Tensor
 from namedmesh.lowering.lowering import Lowering
-from namedmesh.lowering.memory import peak_bytes
-from namedmesh.lowering.program import Collective, Local
+from namedmesh.lowering.memory import resident_bytes, timeline
+from namedmesh.lowering.program import Collective, Local, Value
+from namedmesh.lowering.text import bytes_text, table
 
 
 class Placement(NamedTuple):
@@ -29,32 +31,49 @@ class Placement(NamedTuple):
 
 
 class Report:
-    """Per processor: `collectives`, `flops` (of contractions), `peak_bytes` and `tensors`."""
+    """Per processor: `collectives`, `flops` (of contractions), `peak_bytes` and `tensors`.
+
+    `times` says how often each collective runs.
+    """
 
     def __init__(self, lowering: Lowering) -> None:
+        self.lowering = lowering
         self.layout = lowering.layout
         walked = list(lowering.program.block.walk())
-        self._times = {each: times for each, times in walked if isinstance(each, Collective)}
-        self.collectives: list[Collective] = list(self._times)
+        self.times = {each: times for each, times in walked if isinstance(each, Collective)}
+        self.collectives: list[Collective] = list(self.times)
         self.flops = sum(each.flops * times for each, times in walked if isinstance(each, Local))
-        self.peak_bytes = peak_bytes(lowering.program)
+        self.timeline = timeline(lowering.program)
+        self.peak_bytes = resident_bytes(lowering.program) + int(self.timeline.in_use().max())
 
-        graph = lowering.graph
+    @functools.cached_property
+    def tensors(self) -> list[Placement]:
+        graph, splits = self.lowering.graph, self.lowering.splits
         labels = {x: ("argument", str(i)) for i, x in enumerate(graph.parameters)}
         labels.update({x: ("variable", name) for name, x in graph.entry_values.items()})
-        for y in lowering.splits:
+        for y in splits:
             if y.node is not None and y.graph is not None:
                 labels[y] = "result", str(y.node.location)
-        self.tensors = [
-            Placement(*label, x.shape, x.dtype, lowering.splits[x]) for x, label in labels.items()
-        ]
+        return [Placement(*label, x.shape, x.dtype, splits[x]) for x, label in labels.items()]
+
+    @functools.cached_property
+    def origins(self) -> dict[Value, Tensor]:
+        """For each value of the program's outermost block, the tensor that it is made for."""
+        found: dict[Value, Tensor] = {}
+        for tensor, lowered in self.lowering._lowered.items():
+            found.setdefault(lowered.value, tensor)
+        for each in reversed(self.lowering.program.block.instructions):
+            known = [found[x] for x in (*each.outputs, *each.inputs) if x in found]
+            for x in (*each.outputs, *each.inputs) if known else ():
+                found.setdefault(x, known[0])
+        return found
 
     def __repr__(self) -> str:
-        total = sum(each.bytes * times for each, times in self._times.items())
+        total = sum(each.bytes * times for each, times in self.times.items())
         summary = (
             f'Mesh "{self.layout.mesh_text}", layout "{self.layout}". Per processor: '
-            f"{self.flops / 1e9:.3g} GFLOP, {_bytes(self.peak_bytes)} at the peak, "
-            f"{_bytes(total)} in {sum(self._times.values())} collectives."
+            f"{self.flops / 1e9:.3g} GFLOP, {bytes_text(self.peak_bytes)} at the peak, "
+            f"{bytes_text(total)} in {sum(self.times.values())} collectives."
         )
         return "\n\n".join(filter(None, [summary, self._tensor_table(), self._collective_table()]))
 
@@ -77,27 +96,14 @@ class Report:
             )
             for first, *rest in alike.values()
         ]
-        return _table(("tensor", "dimensions/axes", "slice"), rows)
+        return table(("tensor", "dimensions/axes", "slice"), rows)
 
     def _collective_table(self) -> str:
         counts: Counter[tuple[str, str, str]] = Counter()
         sizes: Counter[tuple[str, str, str]] = Counter()
-        for each, times in self._times.items():
+        for each, times in self.times.items():
             key = each.kind, "+".join(each.axes), str(each.location)
             counts[key] += times
             sizes[key] += times * each.bytes
-        rows = [(*key[:2], str(count), _bytes(sizes[key]), key[2]) for key, count in counts.items()]
-        return _table(("collective", "axes", "count", "bytes", "for"), rows)
-
-
-def _bytes(count: int) -> str:
-    power = min(max(count.bit_length() - 1, 0) // 10, 4)
-    return f"{count / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
-
-
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    if not rows:
-        return ""
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    lines = [header, ["-" * width for width in widths], *rows]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+        rows = [(*key[:2], str(count), bytes_text(sizes[key]), key[2]) for key, count in counts.items()]
+        return table(("collective", "axes", "count", "bytes", "for"), rows)

@@ -6,7 +6,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-import optree
 import tensorflow as tf
 
 from namedmesh.core.errors import Error
@@ -16,10 +15,10 @@ from namedmesh.core.tensor import Tensor, tensor
 from namedmesh.lowering.layout import Layout
 from namedmesh.lowering.lowering import Lowering
 from namedmesh.lowering.report import Report
+from namedmesh.lowering.tracing import Trace, flattened, signature, trace
 from namedmesh.runtime.executor import Executor, Packing
 from namedmesh.runtime.placing import initial_value, place, placed, raise_failed
 from namedmesh.runtime.slices import Slices, Tiling
-from namedmesh.runtime.tracing import Trace, signature, trace
 
 if TYPE_CHECKING:
     from namedmesh.runtime.mesh import Mesh
@@ -28,12 +27,14 @@ if TYPE_CHECKING:
 class Compiled:
     """Traced once for each signature. Results stay on the mesh until they are read."""
 
-    def __init__(self, mesh: Mesh, fn: Callable[..., Any], layout: Layout) -> None:
+    def __init__(
+        self, mesh: Mesh, fn: Callable[..., Any], layout_for: Callable[[Graph], Layout]
+    ) -> None:
         if not callable(fn):
             raise Error(f"takes a function, not {type(fn).__name__}.")
         functools.update_wrapper(self, fn, updated=())
         self.mesh = mesh
-        self.layout = layout
+        self._layout_for = layout_for
         self._fn = fn
         self._name = _name_of(fn)
         self._traces: dict[Any, Trace] = {}
@@ -70,8 +71,7 @@ class Compiled:
         return Report(self.lowering(*args, **kwargs))
 
     def _trace(self, args: Any, kwargs: Any) -> tuple[Any, Trace, list[Tensor]]:
-        arguments: Any = (args, kwargs)
-        leaves, structure = optree.tree_flatten(arguments)
+        structure, leaves = flattened(args, kwargs)
         key = structure, tuple(map(signature, leaves))
         traced = self._traces.get(key)
         if traced is None:
@@ -79,15 +79,15 @@ class Compiled:
         return key, traced, [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
     def _lower(self, graph: Graph) -> Lowering:
-        stored = {}
+        layout, stored = self._layout_for(graph), {}
         for name, variable in graph.variables.items():
             known = self.mesh.variables.stored.get(name)
             if known:
                 variable.require_match(known.tiling.shape, known.dtype, "on the mesh")
             splits = known.tiling.splits if known else self.mesh.layout.splits(variable.shape)
             stored[graph.entry_values[name]] = splits
-        lowering = Lowering(graph, self.layout, self.mesh.processors.platform, stored)
-        self.layout.warn_of_near_misses(dim for x in lowering.splits for dim in x.shape)
+        lowering = Lowering(graph, layout, self.mesh.processors.platform, stored)
+        layout.warn_of_near_misses(dim for x in lowering.splits for dim in x.shape)
         return lowering
 
 

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import functools
+import math
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from namedmesh.core.dimensions import Shape, is_integer
 from namedmesh.core.errors import Error
+from namedmesh.core.graph import Graph
 from namedmesh.core.variables import Patterns
-from namedmesh.lowering.layout import Layout, Pairs
+from namedmesh.lowering.layout import AUTO, Layout, Pairs, is_auto
+from namedmesh.lowering.text import parse_bytes
+from namedmesh.placement import Placement, Topology, place, topologies
+from namedmesh.placement.planner import plan_graph
 from namedmesh.runtime import checkpoints
 from namedmesh.runtime.compiled import Compiled
 from namedmesh.runtime.processors import Processors
@@ -21,6 +27,10 @@ class Mesh:
 
     Processors are dealt evenly over `devices`: by default the visible GPUs, or else the CPU.
     `seed` decides every first value of a variable and every random draw.
+
+    `logical_to_physical` orders the devices; without it, a `topology` has `placement.place` do so.
+    With `layout="auto"` the first function to be called or reported on decides the layout: the
+    fastest on `topology` that needs at most `memory_limit` on a processor.
     """
 
     def __init__(
@@ -30,12 +40,22 @@ class Mesh:
         *,
         devices: Sequence[Any] | None = None,
         seed: int = 0,
+        logical_to_physical: Sequence[int] | None = None,
+        topology: str | Topology | None = None,
+        memory_limit: float | str | None = None,
     ) -> None:
         if not is_integer(seed):
             raise Error(f"the seed must be an integer, not {seed!r}.")
-        self.layout = Layout(shape, layout)
+        self._undecided = is_auto(layout)
+        self.layout = Layout(shape, "" if self._undecided else layout)
+        self._topology = None if topology is None else topologies.topology(topology, self.shape.size)
+        self._memory_limit = math.inf if self._topology is None else self._topology.memory
+        if memory_limit is not None:
+            self._memory_limit = parse_bytes(memory_limit)
+        if self._topology is not None and logical_to_physical is None:
+            logical_to_physical = place(self.shape, self._topology, None).logical_to_physical
         self.seed = int(seed)
-        self.processors = Processors(self.shape, devices)
+        self.processors = Processors(self.shape, devices, logical_to_physical)
         self.variables = VariableStore(self.processors, self.layout)
         # By function name: with the seed, the whole random state.
         self.call_counts: dict[str, int] = {}
@@ -49,13 +69,34 @@ class Mesh:
         """Each processor's device, in row-major order of the mesh's axes."""
         return list(self.processors.devices)
 
+    @property
+    def logical_to_physical(self) -> list[int]:
+        return list(self.processors.logical_to_physical)
+
     def compile(self, fn: Callable[..., Any], layout: Pairs | None = None) -> Compiled:
-        """`fn` for this mesh, under its own layout if one is given.
+        """`fn` for this mesh, under its own layout if one is given, which may be "auto".
 
         Arguments and results are nested tuples, lists and dicts of tensors. Any other argument
         is static: each new value traces again.
         """
-        return Compiled(self, fn, self.layout if layout is None else Layout(self.shape, layout))
+        if layout is None:
+            return Compiled(self, fn, self._own_layout)
+        if is_auto(layout):
+            return Compiled(self, fn, functools.cache(self._planned))
+        given = Layout(self.shape, layout)
+        return Compiled(self, fn, lambda _: given)
+
+    def _own_layout(self, graph: Graph) -> Layout:
+        if self._undecided:
+            self.layout, self._undecided = self._planned(graph), False
+            self.variables.lay_out(self.layout)
+        return self.layout
+
+    def _planned(self, graph: Graph) -> Layout:
+        machine = self._topology or topologies.one_node(self.processors.platform, self.shape.size)
+        placement = Placement(self.shape, machine, self.logical_to_physical)
+        (best,) = plan_graph(graph, placement, self.shape, self._memory_limit)
+        return Layout(self.shape, best.layout)
 
     def save(self, path: str | os.PathLike[str], variables: Patterns = None) -> None:
         """Writes the variables (those that match the glob patterns) and the random state."""
@@ -66,4 +107,5 @@ class Mesh:
         checkpoints.restore(self, os.fspath(path), variables)
 
     def __repr__(self) -> str:
-        return f'Mesh("{self.layout.mesh_text}", layout="{self.layout}", seed={self.seed})'
+        layout = AUTO if self._undecided else self.layout
+        return f'Mesh("{self.layout.mesh_text}", layout="{layout}", seed={self.seed})'

@@ -11,12 +11,21 @@ import tensorflow as tf
 
 from namedmesh.core.dimensions import Shape
 from namedmesh.core.errors import Error
+from namedmesh.lowering.layout import checked_order
 
 
 class Processors:
-    """Processors are numbered in row-major order of the mesh's axes."""
+    """Processors are numbered in row-major order of the mesh's axes.
 
-    def __init__(self, mesh_shape: Shape, devices: Sequence[Any] | None) -> None:
+    Physical numbers are dealt evenly over the devices, and processor k has `logical_to_physical[k]`.
+    """
+
+    def __init__(
+        self,
+        mesh_shape: Shape,
+        devices: Sequence[Any] | None,
+        logical_to_physical: Sequence[int] | None = None,
+    ) -> None:
         self.mesh_shape = mesh_shape
         self.count = mesh_shape.size
         names = _default_devices()[: self.count] if devices is None else _resolved(devices)
@@ -29,7 +38,8 @@ class Processors:
         if len(platforms) > 1:
             raise Error(f"a mesh's devices must be of one type, not {sorted(platforms)}.")
         self.platform: str = platforms.pop()
-        self.devices = [name for name in names for _ in range(self.count // len(names))]
+        self.logical_to_physical: list[int] = checked_order(logical_to_physical, self.count).tolist()
+        self.devices = [names[at * len(names) // self.count] for at in self.logical_to_physical]
         self.positions = functools.cache(self._positions)
         self.twins = functools.cache(self._twins)
 

@@ -77,6 +77,14 @@ class VariableStore(MutableMapping[str, Tensor]):
             )
             self.stored[name] = Stored(tiling, values[0].dtype, made)
 
+    def lay_out(self, layout: Layout) -> None:
+        """Stores the variables, those to come too, as another layout has them."""
+        self._layout = layout
+        for name in list(self.stored):
+            slices = placed(self[name], self._processors, layout)
+            del self[name]
+            self.put(name, slices)
+
     def __delitem__(self, name: str) -> None:
         del self.stored[name]
         self.deletions += 1

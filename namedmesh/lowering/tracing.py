@@ -50,6 +50,12 @@ def signature(leaf: Any) -> Any:
     return type(leaf), repr(leaf) if isinstance(leaf, float) else leaf
 
 
+def flattened(args: Any, kwargs: Any) -> tuple[optree.PyTreeSpec, list[Any]]:
+    arguments: Any = (args, kwargs)
+    leaves, structure = optree.tree_flatten(arguments)
+    return structure, leaves
+
+
 def trace(fn: Callable[..., Any], structure: optree.PyTreeSpec, leaves: Sequence[Any]) -> Trace:
     graph = Graph()
     traced = [graph.parameter(x.shape, x.dtype) if isinstance(x, Tensor) else x for x in leaves]

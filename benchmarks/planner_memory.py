@@ -1,0 +1,122 @@
+"""Compares the report's peak memory with the bytes that a training step takes from glibc's malloc.
+
+Each case runs in a fresh process with one CPU device for each processor, and with no pooling of
+buffers. The measured figure is the most that a sampling thread sees in use, less what remains
+once the variables are gone, divided by the number of processors.
+"""
+
+import ctypes
+import gc
+import json
+import math
+import os
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import namedmesh as nm
+
+UNPOOLED = {"TF_CPU_ALLOCATOR_USE_BFC": "false"}
+TENSOR = "heads:x,ff:x,vocab:x"
+CASES = [
+    ("mlp", "x:1", ""),
+    ("mlp", "x:2", "batch:x"),
+    ("mlp", "x:2", "hidden:x"),
+    ("mlp", "x:4", "batch:x,embed:x"),
+    ("long", "x:1", ""),
+    ("long", "x:2", "batch:x"),
+    ("long", "x:2", TENSOR),
+    ("long", "x:2", f"{TENSOR},length:x"),
+    ("long", "x:4", "batch:x,embed:x"),
+    ("wide", "x:1", ""),
+    ("wide", "x:2", "batch:x"),
+    ("wide", "x:2", TENSOR),
+    ("wide", "x:4", "batch:x,embed:x"),
+    ("wide", "x:2,y:2", f"batch:y,{TENSOR},embed:y"),
+]
+
+
+def problem(name):
+    """A training step, and its argument."""
+    import numpy as np
+
+    random = np.random.default_rng(0)
+    if name == "mlp":
+        embed, hidden = nm.dims(embed=512, hidden=2048)
+
+        def loss(x):
+            for layer in range(3):
+                h = nm.relu(nm.layers.dense(x, hidden, name=f"layer_{layer}/in"))
+                x = nm.layers.dense(h, embed, name=f"layer_{layer}/out")
+            return nm.reduce_mean(nm.square(x))
+
+        x = nm.tensor(random.normal(size=(1024, 512)), "batch embed", "float32")
+    else:
+        embed, batch, length = {"long": (128, 8, 256), "wide": (512, 4, 64)}[name]
+        model = nm.models.Transformer(2048, embed, 4, ff=4 * embed, layers=3)
+
+        def loss(ids):
+            logits = model(ids)
+            return nm.reduce_mean(nm.layers.softmax_cross_entropy_with_logits(logits, ids, "vocab"))
+
+        x = nm.tensor(random.integers(2048, size=(batch, length)), "batch length", "int32")
+    return lambda x: nm.optimizers.AdamW().minimize(loss(x)), x
+
+
+def measure(name, shape, layout):
+    import tensorflow as tf
+
+    count = math.prod(int(axis.split(":")[1]) for axis in shape.split(","))
+    # As on real devices, all processors are inside a stretch at the same time.
+    tf.config.threading.set_inter_op_parallelism_threads(count)
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    tf.config.set_logical_device_configuration(
+        cpu, [tf.config.LogicalDeviceConfiguration()] * count
+    )
+    fn, x = problem(name)
+    mesh = nm.Mesh(shape, layout, devices=tf.config.list_logical_devices("CPU"))
+    step = mesh.compile(fn)
+    predicted = step.report(x).peak_bytes
+    step(x)
+    gc.collect()
+    peak = 0
+    with ThreadPoolExecutor(1) as pool:
+        steps = pool.submit(lambda: [step(x) for _ in range(8)])
+        while not steps.done():
+            peak = max(peak, bytes_in_use())
+            time.sleep(2e-4)
+    steps.result()
+    for stored in mesh.variables.stored.values():
+        for variable in stored.variables:
+            tf.raw_ops.AssignVariableOp(resource=variable.handle, value=tf.zeros(0, stored.dtype))
+    return predicted, (peak - bytes_in_use()) / count
+
+
+class MallocInfo(ctypes.Structure):
+    NAMES = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+    _fields_ = [(name, ctypes.c_size_t) for name in NAMES.split()]
+
+
+def bytes_in_use():
+    mallinfo2 = ctypes.CDLL(None).mallinfo2
+    mallinfo2.restype = MallocInfo
+    info = mallinfo2()
+    return info.uordblks + info.hblkhd
+
+
+def main():
+    if len(sys.argv) > 1:
+        print(json.dumps(measure(*CASES[int(sys.argv[1])])))
+        return
+    print(f"{'model':6} {'mesh':8} {'layout':38} {'predicted':>9} {'measured':>9}  error")
+    for number, (name, shape, layout) in enumerate(CASES):
+        command = [sys.executable, __file__, str(number)]
+        output = subprocess.check_output(command, env=os.environ | UNPOOLED, stderr=subprocess.DEVNULL)
+        predicted, measured = json.loads(output)
+        figures = f"{predicted / 2**20:5.1f} MiB {measured / 2**20:5.1f} MiB"
+        print(f"{name:6} {shape:8} {layout:38} {figures} {predicted / measured - 1:+6.0%}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

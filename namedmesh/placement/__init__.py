@@ -1,0 +1,41 @@
+"""Where a mesh lies on a machine, what a layout costs there, and which one to choose."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from namedmesh.placement.assignment import Placement
+from namedmesh.placement.automatic import place
+from namedmesh.placement.hardware import HARDWARE, Hardware
+from namedmesh.placement.rings import ring_order
+from namedmesh.placement.tilings import HierarchicalTiling, spec_to_mesh_shape, tile_2d
+from namedmesh.placement.topologies import Topology, topology
+
+__all__ = [
+    "HARDWARE",
+    "Hardware",
+    "HierarchicalTiling",
+    "Placement",
+    "Topology",
+    "cost",
+    "picture",
+    "place",
+    "plan",
+    "ring_order",
+    "spec_to_mesh_shape",
+    "tile_2d",
+    "topology",
+]
+
+if TYPE_CHECKING:
+    from namedmesh.placement.costs import cost
+    from namedmesh.placement.page import picture
+    from namedmesh.placement.planner import plan
+else:
+    # These three need TensorFlow, and checking a command's flags must not wait for it.
+    def __getattr__(name: str) -> Any:
+        module = {"cost": "costs", "picture": "page", "plan": "planner"}.get(name)
+        if module is None:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{module}"), name)

@@ -1,0 +1,54 @@
+"""Says which layer of a model each tensor belongs to, going by the names of its variables."""
+
+from __future__ import annotations
+
+import re
+
+from namedmesh.core.graph import Graph, Node
+from namedmesh.core.tensor import Tensor
+
+UNATTRIBUTED = "(other)"
+
+
+def needed_nodes(graph: Graph) -> list[Node]:
+    return graph.live_nodes([*graph.results, *(graph.values[name] for name in graph.assigned)])
+
+
+def layers_of(graph: Graph) -> dict[Tensor, str]:
+    """The layer of each variable and result that has one. Layers come in order of first use."""
+    ranks: dict[str, int] = {}
+    rank_of: dict[Tensor, int] = {}
+    for name, x in graph.entry_values.items():
+        if owner := _owner(graph, name):
+            rank_of[x] = ranks.setdefault(_layer_name(owner), len(ranks))
+    nodes = needed_nodes(graph)
+    for node in nodes:
+        inputs = [x for x in node.inputs if x in rank_of]
+        # A later pass is where its saved values and variables are, or else as far as it has got.
+        kept = [x for x in inputs if node.sweep and (x.node is None or x.node.sweep < node.sweep)]
+        furthest = min if node.sweep % 2 and not kept else max
+        if inputs:
+            rank_of.update(dict.fromkeys(node.outputs, furthest(map(rank_of.__getitem__, kept or inputs))))
+    for node in reversed(nodes):
+        # What depends on no variable, such as a mask, goes with its user.
+        for y in filter(rank_of.__contains__, node.outputs):
+            for x in node.inputs:
+                if x.node is not None:
+                    rank_of.setdefault(x, rank_of[y])
+    names = list(ranks)
+    return {x: names[rank] for x, rank in rank_of.items()}
+
+
+def _owner(graph: Graph, name: str) -> str | None:
+    """The trainable variable that `name` is, or is optimizer state of."""
+    parts = name.split("/")
+    for tail in ("/".join(parts[start:]) for start in range(len(parts))):
+        if tail in graph.variables and graph.variables[tail].trainable:
+            return tail
+    return name if graph.variables[name].shape else None
+
+
+def _layer_name(variable: str) -> str:
+    """The scope up to its first numbered part, or else the outermost one."""
+    numbered = re.match(r"[^0-9]*[0-9][^/]*", variable)
+    return numbered[0] if numbered else variable.split("/")[0]

@@ -1,0 +1,157 @@
+"""Finds good strategies: thousands are sketched, and the most promising of them are lowered."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import heapq
+import statistics
+from collections.abc import Iterable, Iterator
+
+from namedmesh.core.dimensions import Shape
+from namedmesh.core.graph import Graph
+from namedmesh.lowering.layout import Layout
+from namedmesh.lowering.lowering import Lowering
+from namedmesh.lowering.report import Report
+from namedmesh.placement.assignment import Placement
+from namedmesh.placement.automatic import nested_boxes
+from namedmesh.placement.costs import Cost, cost
+from namedmesh.placement.folding import FoldedGraph
+from namedmesh.placement.sketch import Sketch
+from namedmesh.placement.strategies import Space, Strategy
+from namedmesh.placement.topologies import Topology
+
+# The work of a search is counted, not timed, so that it gives the same answer on every machine.
+_SKETCHES_PER_ROUND = 800
+_LOWERED_NODES = 50_000
+_MIN_LOWERINGS, _MAX_LOWERINGS = 6, 300
+# Room for the error in the peak of a folded graph.
+_FOLDING_MARGIN = 1.03
+
+# Memory beyond the limit, seconds, then what makes one of two equals the plainer.
+Score = tuple[float, float, int, int, int]
+
+
+class Search:
+    """`costs` has each strategy that was lowered. `on` is a topology, or a mesh already placed."""
+
+    def __init__(
+        self, graph: Graph, mesh: int | Shape, on: Topology | Placement, limit: float, effort: float
+    ) -> None:
+        self._on = on
+        self._topology = on.topology if isinstance(on, Placement) else on
+        self._effort = effort
+        self._sketch = Sketch(graph)
+        self.space = Space(graph, self._sketch, mesh)
+        self.graph = FoldedGraph(graph)
+        self._limit = limit / _FOLDING_MARGIN if self.graph.copies else limit
+        self.costs: dict[Strategy, Cost] = {}
+        self._sketches: dict[Strategy, Cost] = {}
+        self._expanded: set[Strategy] = set()
+        # Lowered activations over sketched ones, among the strategies that matter.
+        self._scale = 1.0
+        self._rough_placement = functools.cache(self._placed_by_rank)
+
+        affordable = _LOWERED_NODES // max(1, len(self.graph.nodes))
+        lowerings = effort * min(max(affordable, _MIN_LOWERINGS), _MAX_LOWERINGS)
+        for _ in range(2):
+            self._explore()
+            self._lower_shortlist(max(1, int(lowerings / 3)))
+        self._polish(int(lowerings))
+
+    def ranked(self) -> list[Strategy]:
+        return sorted(self.costs, key=self._score)
+
+    def fits(self, strategy: Strategy) -> bool:
+        return self.costs[strategy].peak_bytes <= self._limit
+
+    def report(self, graph: Graph, layout: Layout) -> Report:
+        return Report(Lowering(graph, layout, self._topology.hardware.platform))
+
+    def _score(self, strategy: Strategy) -> Score:
+        """By the lowering if there is one, and by the sketch if not."""
+        lowered = self.costs.get(strategy)
+        known = lowered or self._sketched(strategy)
+        peak = known.peak_bytes + (0 if lowered else (self._scale - 1) * known.activation_bytes)
+        claims = sum(len(axes) for _, axes in strategy.rules)
+        seconds = float(f"{known.seconds:.9g}")
+        return max(0, peak - self._limit), seconds, known.peak_bytes, len(strategy.sizes), claims
+
+    def _sketched(self, strategy: Strategy) -> Cost:
+        if strategy not in self._sketches:
+            layout = self.space.layout(strategy)
+            work = self._sketch.work(layout)
+            placement = self._on
+            if not isinstance(placement, Placement):
+                traffic = work.traffic()
+                axes = sorted(layout.mesh_shape, key=lambda axis: -traffic.get(axis.name, 0))
+                ranked = self._rough_placement(tuple(axis.size for axis in axes))
+                placement = ranked.renamed(Shape(axes))
+            self._sketches[strategy] = Cost(work, placement)
+        return self._sketches[strategy]
+
+    def _placed_by_rank(self, sizes: tuple[int, ...]) -> Placement:
+        """For axes of these sizes, each far busier than the next."""
+        shape = Layout([(f"axis{rank}", size) for rank, size in enumerate(sizes)]).mesh_shape
+        return nested_boxes(shape, self._topology, [4.0**-rank for rank in range(len(sizes))])
+
+    def _explore(self) -> None:
+        """Best first, by leaps."""
+        self._sketched(self.space.start)
+        enough = len(self._sketches) + self._effort * _SKETCHES_PER_ROUND
+        queue = [(self._score(each), each) for each in self._sketches if each not in self._expanded]
+        heapq.heapify(queue)
+        while queue and len(self._sketches) < enough:
+            _, strategy = heapq.heappop(queue)
+            self._expanded.add(strategy)
+            for other in self.space.leaps(strategy):
+                if other not in self._sketches:
+                    heapq.heappush(queue, (self._score(other), other))
+
+    def _lower_shortlist(self, count: int) -> None:
+        """The best of each kind of mesh goes before the second best of any."""
+        waiting = sorted((each for each in self._sketches if each not in self.costs), key=self._score)
+        leaders: dict[object, Strategy] = {}
+        for each in self._distinct(waiting):
+            leaders.setdefault((each.sizes, self.space.description(each)), each)
+        shortlist = list(dict.fromkeys([*leaders.values(), *waiting]))[:count]
+        for each in shortlist:
+            self._lower(each)
+        ratios = [
+            self.costs[each].activation_bytes / max(1, self._sketches[each].activation_bytes)
+            for each in shortlist[:3]
+        ]
+        self._scale = statistics.median(ratios or [self._scale])
+
+    def _polish(self, lowerings: int) -> None:
+        """Lowers the neighbours of the best so far, and moves on as soon as one is better."""
+        exhausted: set[Strategy] = set()
+        while len(self.costs) < lowerings and exhausted != self.costs.keys():
+            best = next(each for each in self.ranked() if each not in exhausted)
+            near = dict.fromkeys([*self.space.steps(best), *self.space.leaps(best)])
+            waiting = sorted((each for each in near if each not in self.costs), key=self._score)
+            for each in dict.fromkeys([*self._distinct(waiting), *waiting]):
+                if len(self.costs) >= lowerings:
+                    return
+                self._lower(each)
+                if self._score(each) < self._score(best):
+                    break
+            else:
+                exhausted.add(best)
+
+    def _distinct(self, strategies: Iterable[Strategy]) -> Iterator[Strategy]:
+        """Without those that the sketch cannot tell from an earlier one, or one that is lowered."""
+
+        def figures(strategy: Strategy) -> tuple[str, int]:
+            return f"{self._sketched(strategy).seconds:.3g}", self._sketched(strategy).weight_bytes
+
+        seen = set(map(figures, self.costs))
+        for strategy in strategies:
+            if figures(strategy) not in seen:
+                seen.add(figures(strategy))
+                yield strategy
+
+    def _lower(self, strategy: Strategy) -> None:
+        self.costs[strategy] = cost(self.report(self.graph, self.space.layout(strategy)), self._on)
+        # A lowering is full of cycles. With the collector off, only such young objects are scanned.
+        gc.collect(0)

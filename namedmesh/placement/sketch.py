@@ -1,0 +1,168 @@
+"""A rough estimate of a layout's work from the names in a graph, at a millisecond a layout."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from namedmesh.core.dimensions import Dimension
+from namedmesh.core.graph import Graph, Node
+from namedmesh.core.sharding import Splits, axes_of, local_sizes
+from namedmesh.core.tensor import Tensor
+from namedmesh.lowering.layout import Layout
+from namedmesh.lowering.program import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, REDUCE_SCATTER
+from namedmesh.placement.attribution import needed_nodes
+from namedmesh.placement.work import Transfer, Work
+
+Dims = tuple[Dimension, ...]
+
+
+class Form(NamedTuple):
+    """The number of a set of dimensions in `Sketch.shapes`, and the bytes of an element."""
+
+    shape: int
+    width: int
+
+
+class Meeting(NamedTuple):
+    """An op whose operands differ in their dimensions. `shape` has all that it may split."""
+
+    shape: int
+    inputs: tuple[Form, ...]
+    output: Form
+    contracts: bool
+
+
+class Sketch:
+    """A graph boiled down to counts of its few distinct tensors and ops.
+
+    `weights`, `state` and `buffers` count tensors by their form.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self.shapes: list[Dims] = []
+        self._numbers: dict[object, int] = {}
+        self.weights: Counter[Form] = Counter()
+        self.state: Counter[Form] = Counter()
+        self.buffers: Counter[Form] = Counter()
+        self._meetings: Counter[Meeting] = Counter()
+        self._renames: Counter[tuple[Form, Form, tuple[tuple[str, str], ...]]] = Counter()
+        for name, x in graph.entry_values.items():
+            (self.weights if graph.variables[name].trainable else self.state)[self._form(x)] += 1
+        nodes = needed_nodes(graph)
+        lives = self._add(nodes, 1) | dict.fromkeys(graph.parameters, (0, len(nodes)))
+        self._forms = list(dict.fromkeys(map(self._form, lives)))
+        columns = {form: number for number, form in enumerate(self._forms)}
+        changes = np.zeros((len(nodes) + 2, len(columns)))
+        for x, (first, last) in lives.items():
+            changes[first, columns[self._form(x)]] += 1
+            changes[last + 1, columns[self._form(x)]] -= 1
+        # How many of each form are alive, at the moments before any is freed.
+        self._alive = changes.cumsum(axis=0)[:-1][(changes[1:] < 0).any(axis=1)]
+
+    def work(self, layout: Layout) -> Work:
+        splits = [layout.splits(dims) for dims in self.shapes]
+        counts = [math.prod(local_sizes(*each)) for each in zip(self.shapes, splits, strict=True)]
+
+        def total(forms: Counter[Form]) -> int:
+            return sum(times * counts[form.shape] * form.width for form, times in forms.items())
+
+        work = Work(0, 2 * total(self.buffers), total(self.weights), total(self.state))
+        scratch = 0
+        for meeting, times in self._meetings.items():
+            chosen, held = splits[meeting.shape], 0
+            work.flops += 2 * counts[meeting.shape] * times * meeting.contracts
+            for position, form in enumerate((meeting.output, *meeting.inputs)):
+                dims, own = self.shapes[form.shape], splits[form.shape]
+                there = {dim.name: chosen[dim.name] for dim in dims if dim.name in chosen}
+                pending = [] if position else [a for a in axes_of(chosen) if a not in axes_of(there)]
+                if there != own or pending:
+                    size = math.prod(local_sizes(dims, there)) * form.width
+                    held += size
+                    work.touched_bytes += size * times
+                    ends = (own, there) if position else (there, own)
+                    for transfer in _moves(*ends, pending, size):
+                        work.transfers[transfer] += times
+            scratch = max(scratch, held)
+        for (old, new, names), times in self._renames.items():
+            have = {to: splits[old.shape][name] for name, to in names if name in splits[old.shape]}
+            size = max(counts[old.shape], counts[new.shape]) * new.width
+            for transfer in _moves(have, splits[new.shape], [], size):
+                work.transfers[transfer] += times
+        sizes = np.array([counts[form.shape] * form.width for form in self._forms], float)
+        work.activations = scratch + int((self._alive @ sizes).max(initial=0))
+        return work
+
+    def _shape(self, dims: Iterable[Dimension]) -> int:
+        by_key = {(dim.name, dim.size, dim.ancestors): dim for dim in dims}
+        number = self._numbers.setdefault(frozenset(by_key), len(self.shapes))
+        if number == len(self.shapes):
+            self.shapes.append(tuple(by_key.values()))
+        return number
+
+    def _form(self, x: Tensor) -> Form:
+        key = x.shape.names, x.shape.sizes
+        if key not in self._numbers:
+            self._numbers[key] = self._shape(x.shape)
+        return Form(self._numbers[key], x.dtype.size)
+
+    def _add(self, nodes: Sequence[Node], times: int) -> dict[Tensor, tuple[int, int]]:
+        """Counts the nodes, and returns the lives of the tensors that get a buffer."""
+        buffered: set[Tensor] = set()
+        for node in nodes:
+            bodies = [each for each in vars(node.op).values() if isinstance(each, Graph)]
+            for body in bodies:
+                repeats = getattr(node.op, "limit", None) or 1
+                self._add(body.live_nodes(body.results), times * repeats)
+            if bodies or self._add_op(node, times):
+                buffered.update(node.inputs, node.outputs)
+            buffered.update(x for x in node.inputs if x.node and x.node.sweep < node.sweep)
+        lives, last_use = {}, dict[Tensor, int]()
+        for time, node in reversed(list(enumerate(nodes))):
+            for y in node.outputs:
+                end = last_use.get(y, len(nodes) if y in buffered else time)
+                if y in buffered:
+                    lives[y] = time, end
+                    self.buffers[self._form(y)] += times
+                for x in node.inputs:
+                    last_use[x] = max(last_use.get(x, 0), time if y in buffered else end)
+        return lives
+
+    def _add_op(self, node: Node, times: int) -> bool:
+        """Counts what an op may have to move, and says whether it is more than elementwise."""
+        y = node.outputs[0]
+        output, inputs = self._form(y), tuple(self._form(x) for x in node.inputs if x.shape)
+        if not node.op.whole and all(form.shape == output.shape for form in inputs):
+            return False
+        x = node.inputs[0] if node.inputs else y
+        if len(node.inputs) == 1 and x.shape.size == y.shape.size:
+            # A rename or a reshape: dimensions hand their axes on by position.
+            names = tuple(zip(x.shape.names, y.shape.names, strict=False))
+            self._renames[self._form(x), output, names] += times
+            return False
+        dims = {dim.name: dim for each in (*node.inputs, y) for dim in each.shape}
+        summed = [name for name in dims if name not in y.shape.names]
+        contracts = len(inputs) == 2 and any(
+            all(name in x.shape.names for x in node.inputs) for name in summed
+        )
+        shape = self._shape(dim for dim in dims.values() if dim.name not in node.op.whole)
+        self._meetings[Meeting(shape, inputs, output, contracts)] += times
+        return bool(summed or node.op.whole)
+
+
+def _moves(have: Splits, want: Splits, pending: Sequence[str], size: int) -> list[Transfer]:
+    """The collectives between two ways of splitting a tensor, of about `size` bytes each."""
+    before, after = ({a: name for name in each for a in each[name].axes} for each in (have, want))
+    kinds = {
+        REDUCE_SCATTER: [axis for axis in pending if axis in after],
+        ALL_REDUCE: [axis for axis in pending if axis not in after],
+        ALL_TO_ALL: [axis for axis in before if after.get(axis, before[axis]) != before[axis]],
+        ALL_GATHER: [axis for axis in before if axis not in after],
+    }
+    scattered = [split.parts for split in want.values() if set(split.axes) <= set(pending)]
+    sizes = {ALL_REDUCE: size // math.prod(scattered)}
+    return [Transfer(kind, tuple(axes), sizes.get(kind, size)) for kind, axes in kinds.items() if axes]

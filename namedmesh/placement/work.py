@@ -1,0 +1,141 @@
+"""What one processor holds, computes and sends in a call, whatever the machine."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from namedmesh.lowering.program import Block, Collective, Local, Value
+from namedmesh.lowering.report import Report
+from namedmesh.placement.attribution import UNATTRIBUTED, layers_of
+from namedmesh.placement.folding import FoldedGraph
+
+# A buffer that lives through this share of another layer is taken to be kept by each of them.
+_SAVED_SHARE = 0.25
+
+
+class Transfer(NamedTuple):
+    """A collective, as far as its cost goes. `bytes` is as in the report."""
+
+    kind: str
+    axes: tuple[str, ...]
+    bytes: int
+    shift: int = 0
+
+
+@dataclass
+class Work:
+    """`state` is the variables that are not trained; `activations` is all else at the peak."""
+
+    flops: int = 0
+    touched_bytes: float = 0
+    weights: int = 0
+    state: int = 0
+    activations: int = 0
+    transfers: Counter[Transfer] = field(default_factory=Counter)
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.weights + self.state + self.activations
+
+    def traffic(self) -> dict[str, float]:
+        """The bytes of the collectives that run along each axis."""
+        totals: dict[str, float] = defaultdict(float)
+        for transfer, count in self.transfers.items():
+            for axis in transfer.axes:
+                totals[axis] += count * transfer.bytes
+        return dict(totals)
+
+
+class Ledger:
+    """The work in a report: in `total`, and in `layers` by name.
+
+    `at_peak` has the bytes of each buffer that is alive at the peak. In the report of a folded
+    graph a layer counts for all those that it stands for.
+    """
+
+    def __init__(self, report: Report) -> None:
+        self._report = report
+        graph, program = report.lowering.graph, report.lowering.program
+        self._layer_of = graph.layer_of if isinstance(graph, FoldedGraph) else layers_of(graph)
+        self._copies = graph.copies if isinstance(graph, FoldedGraph) else {}
+        self.layers: dict[str, Work] = defaultdict(Work)
+        for name, value in program.variables.items():
+            layer = self._layer_of.get(graph.entry_values[name], UNATTRIBUTED)
+            size = value.bytes * self._copies.get(layer, 1)
+            if graph.variables[name].trainable:
+                self.layers[layer].weights += size
+            else:
+                self.layers[layer].state += size
+        self._add_instructions(program.block)
+        self._moments = np.array(
+            [self._layer(each.outputs[0]) if each else "" for each, _, _ in report.timeline.moments]
+        )
+        touched = report.timeline.touched()
+        for layer, work in self.layers.items():
+            work.touched_bytes = touched[self._moments == layer].sum() * self._copies.get(layer, 1)
+        self.at_peak = self._alive_at_peak()
+        for value, size in self.at_peak.items():
+            self.layers[self._layer(value)].activations += size
+
+    @property
+    def total(self) -> Work:
+        total = Work()
+        for work in self.layers.values():
+            for name, amount in vars(work).items():
+                setattr(total, name, getattr(total, name) + amount)
+        return total
+
+    def _layer(self, value: Value) -> str:
+        origin = self._report.origins.get(value)
+        return UNATTRIBUTED if origin is None else self._layer_of.get(origin, UNATTRIBUTED)
+
+    def _add_instructions(self, block: Block) -> None:
+        for outer in block.instructions:
+            layer = self._layer(outer.outputs[0])
+            work = self.layers[layer]
+            for each, times in Block(instructions=[outer]).walk(self._copies.get(layer, 1)):
+                if isinstance(each, Local):
+                    work.flops += each.flops * times
+                elif isinstance(each, Collective):
+                    work.transfers[Transfer(each.kind, each.axes, each.bytes, each.shift)] += times
+
+    def _alive_at_peak(self) -> dict[Value, int]:
+        timeline = self._report.timeline
+        in_use, copies = timeline.in_use(), dict[Value, int]()
+        for layer, count in self._copies.items():
+            saved = self._saved_by(layer)
+            copies.update(dict.fromkeys(saved, count))
+            # Halfway through the folded layers, memory lies between what it is at their ends.
+            in_use += (count - 1) * timeline.alive(saved) * self._outside(layer)
+        peak = int(in_use.argmax())
+        repeated = {layer for layer in self._copies if self._outside(layer)[peak]}
+        alive = {
+            x: x.bytes * (copies.get(x, 1) if self._layer(x) in repeated else 1)
+            for x, (first, last) in timeline.lives.items()
+            if first <= peak <= last
+        }
+        if (inner := int(in_use[peak]) - sum(alive.values())) and (loop := timeline.moments[peak][0]):
+            alive[loop.outputs[0]] = alive.get(loop.outputs[0], 0) + inner
+        return alive | {x: x.bytes for x in self._report.lowering.program.arguments}
+
+    def _outside(self, layer: str) -> np.ndarray:
+        """Which moments lie in no run of the layer's own, short gaps in one counting as its own."""
+        own = np.flatnonzero(self._moments == layer)
+        outside = np.ones(len(self._moments), bool)
+        for run in np.split(own, np.flatnonzero(np.diff(own) > _SAVED_SHARE * len(own)) + 1):
+            if run.size:
+                outside[run[0] : run[-1] + 1] = False
+        return outside
+
+    def _saved_by(self, layer: str) -> list[Value]:
+        passed = np.cumsum(self._outside(layer))
+        enough = _SAVED_SHARE * np.count_nonzero(self._moments == layer)
+        return [
+            x
+            for x, (first, last) in self._report.timeline.lives.items()
+            if passed[last] - passed[first] >= enough and self._layer(x) == layer
+        ]

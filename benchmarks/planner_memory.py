@@ -1,29 +1,30 @@
 """Compares the report's peak memory with the bytes that a training step takes from glibc's malloc.
 
-Each case runs in a fresh process with one CPU device for each processor, and with no pooling of
-buffers. The measured figure is the most that a sampling thread sees in use, less what remains
-once the variables are gone, divided by the number of processors.
+Each processor has a CPU device of its own, and buffers are not pooled. The measured figure is the
+most that a sampling thread sees in use, less what remains once the variables are gone, divided by
+the number of processors. Arguments choose models by name.
 """
 
 import ctypes
 import gc
-import json
-import math
 import os
-import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
+import tensorflow as tf
+
 import namedmesh as nm
 
-UNPOOLED = {"TF_CPU_ALLOCATOR_USE_BFC": "false"}
+DEVICES = 4
 TENSOR = "heads:x,ff:x,vocab:x"
 CASES = [
     ("mlp", "x:1", ""),
     ("mlp", "x:2", "batch:x"),
     ("mlp", "x:2", "hidden:x"),
     ("mlp", "x:4", "batch:x,embed:x"),
+    ("mlp", "x:2,y:2", "batch:y,hidden:x"),
     ("long", "x:1", ""),
     ("long", "x:2", "batch:x"),
     ("long", "x:2", TENSOR),
@@ -37,10 +38,22 @@ CASES = [
 ]
 
 
+class MallocInfo(ctypes.Structure):
+    NAMES = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+    _fields_ = [(name, ctypes.c_size_t) for name in NAMES.split()]
+
+
+mallinfo2 = ctypes.CDLL(None).mallinfo2
+mallinfo2.restype = MallocInfo
+
+
+def bytes_in_use():
+    info = mallinfo2()
+    return info.uordblks + info.hblkhd
+
+
 def problem(name):
     """A training step, and its argument."""
-    import numpy as np
-
     random = np.random.default_rng(0)
     if name == "mlp":
         embed, hidden = nm.dims(embed=512, hidden=2048)
@@ -65,24 +78,16 @@ def problem(name):
 
 
 def measure(name, shape, layout):
-    import tensorflow as tf
-
-    count = math.prod(int(axis.split(":")[1]) for axis in shape.split(","))
-    # As on real devices, all processors are inside a stretch at the same time.
-    tf.config.threading.set_inter_op_parallelism_threads(count)
-    cpu = tf.config.list_physical_devices("CPU")[0]
-    tf.config.set_logical_device_configuration(
-        cpu, [tf.config.LogicalDeviceConfiguration()] * count
-    )
     fn, x = problem(name)
-    mesh = nm.Mesh(shape, layout, devices=tf.config.list_logical_devices("CPU"))
+    count = nm.Mesh(shape).shape.size
+    mesh = nm.Mesh(shape, layout, devices=tf.config.list_logical_devices("CPU")[:count])
     step = mesh.compile(fn)
     predicted = step.report(x).peak_bytes
     step(x)
     gc.collect()
     peak = 0
     with ThreadPoolExecutor(1) as pool:
-        steps = pool.submit(lambda: [step(x) for _ in range(8)])
+        steps = pool.submit(lambda: [step(x) for _ in range(4)])
         while not steps.done():
             peak = max(peak, bytes_in_use())
             time.sleep(2e-4)
@@ -93,29 +98,22 @@ def measure(name, shape, layout):
     return predicted, (peak - bytes_in_use()) / count
 
 
-class MallocInfo(ctypes.Structure):
-    NAMES = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
-    _fields_ = [(name, ctypes.c_size_t) for name in NAMES.split()]
-
-
-def bytes_in_use():
-    mallinfo2 = ctypes.CDLL(None).mallinfo2
-    mallinfo2.restype = MallocInfo
-    info = mallinfo2()
-    return info.uordblks + info.hblkhd
-
-
 def main():
-    if len(sys.argv) > 1:
-        print(json.dumps(measure(*CASES[int(sys.argv[1])])))
-        return
+    os.environ["TF_CPU_ALLOCATOR_USE_BFC"] = "false"
+    # As on real devices, all processors are inside a stretch at the same time.
+    tf.config.threading.set_inter_op_parallelism_threads(DEVICES)
+    tf.config.set_visible_devices([], "GPU")
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    tf.config.set_logical_device_configuration(
+        cpu, [tf.config.LogicalDeviceConfiguration()] * DEVICES
+    )
     print(f"{'model':6} {'mesh':8} {'layout':38} {'predicted':>9} {'measured':>9}  error")
-    for number, (name, shape, layout) in enumerate(CASES):
-        command = [sys.executable, __file__, str(number)]
-        output = subprocess.check_output(command, env=os.environ | UNPOOLED, stderr=subprocess.DEVNULL)
-        predicted, measured = json.loads(output)
-        figures = f"{predicted / 2**20:5.1f} MiB {measured / 2**20:5.1f} MiB"
-        print(f"{name:6} {shape:8} {layout:38} {figures} {predicted / measured - 1:+6.0%}", flush=True)
+    for name, shape, layout in CASES:
+        if name in (sys.argv[1:] or [name]):
+            predicted, measured = measure(name, shape, layout)
+            figures = f"{predicted / 2**20:5.1f} MiB {measured / 2**20:5.1f} MiB"
+            error = predicted / measured - 1
+            print(f"{name:6} {shape:8} {layout:38} {figures} {error:+6.0%}", flush=True)
 
 
 if __name__ == "__main__":

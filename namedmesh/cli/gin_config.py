@@ -35,7 +35,16 @@ def _find(name: str) -> Path:
     raise flags.Error(f"--gin_file {name} is neither a file nor one of the shipped {shipped}.")
 
 
-def read(files: Sequence[str], bindings: Sequence[str]) -> list[Source]:
+def define_flags(values: flags.FlagValues, module_name: str) -> None:
+    for name, text in (
+        ("gin_file", "A gin file or a shipped name; by default demo"),
+        ("gin_param", 'Overrides the files, as in "train.steps=100"'),
+    ):
+        flags.DEFINE_multi_string(name, None, text, flag_values=values, module_name=module_name)
+
+
+def read(values: flags.FlagValues) -> list[Source]:
+    files, bindings = values.gin_file or ["demo"], values.gin_param or []
     sources = [(str(path), read_text(path)) for path in map(_find, files)]
     return sources + [(f"--gin_param {binding!r}", binding.strip()) for binding in bindings]
 

@@ -7,10 +7,10 @@ import sys
 from absl import flags
 
 import namedmesh
-from namedmesh.cli import train
+from namedmesh.cli import plan, train
 from namedmesh.core.errors import Error, suggestion
 
-COMMANDS = {"train": train}
+COMMANDS = {"train": train, "plan": plan}
 
 
 def _usage() -> str:

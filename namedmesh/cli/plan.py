@@ -103,7 +103,9 @@ def _summary(candidates: Sequence[Candidate], with_topology: bool) -> str:
         peak = bytes_text(each.cost.peak_bytes)
         rows.append((str(number), each.mesh_shape, each.parallelism, *times, peak))
         words = [f"--mesh_shape={each.mesh_shape}", f"--layout={each.layout}"]
-        commands.append(f"{number}  {shlex.join(words + [f'--topology={machine}'] * with_topology)}")
+        commands.append(
+            f"{number}  {shlex.join(words + [f'--topology={machine}'] * with_topology)}"
+        )
     traffic = best.work.traffic()
     axes = [
         (axis, str(r.size), bytes_text(traffic.get(axis, 0)), f"{r.mean_hops:.3g}", str(r.sharing))

@@ -105,5 +105,7 @@ class Report:
             key = each.kind, "+".join(each.axes), str(each.location)
             counts[key] += times
             sizes[key] += times * each.bytes
-        rows = [(*key[:2], str(count), bytes_text(sizes[key]), key[2]) for key, count in counts.items()]
+        rows = [
+            (*key[:2], str(count), bytes_text(sizes[key]), key[2]) for key, count in counts.items()
+        ]
         return table(("collective", "axes", "count", "bytes", "for"), rows)

@@ -34,7 +34,9 @@ def _largest(whole: Graph, report: Report) -> list[tuple[str, int]]:
     first_names: dict[object, str] = {}
     for name, variable in whole.variables.items():
         splits = report.layout.splits(variable.shape)
-        local = (splits[dim.name].local if dim.name in splits else dim.size for dim in variable.shape)
+        local = (
+            splits[dim.name].local if dim.name in splits else dim.size for dim in variable.shape
+        )
         first = first_names.setdefault(variable.shape, name)
         what = f'variables of shape {variable.shape}, such as "{first}"'
         sizes[what] += math.prod(local) * variable.dtype.size
@@ -54,7 +56,9 @@ def _remedies(cost: Cost, limit: float) -> list[str]:
     ]
     if held < limit:
         factor = max(2, math.ceil(cost.activation_bytes / (limit - held)))
-        remedies.append(f"activations {factor} times smaller: a smaller batch, or shorter sequences")
+        remedies.append(
+            f"activations {factor} times smaller: a smaller batch, or shorter sequences"
+        )
     if cost.activation_bytes > held:
         remedies.append("bfloat16 for any float32 activations")
     if cost.state_bytes > limit / 10:

@@ -35,7 +35,7 @@ class Rings(NamedTuple):
 
 
 class Placement:
-    """Any `logical_to_physical` on a topology, by default row-major. `axes` has each one's rings."""
+    """Any `logical_to_physical` on a topology, by default row-major. `axes` has their rings."""
 
     def __init__(
         self,

@@ -28,7 +28,9 @@ def layers_of(graph: Graph) -> dict[Tensor, str]:
         kept = [x for x in inputs if node.sweep and (x.node is None or x.node.sweep < node.sweep)]
         furthest = min if node.sweep % 2 and not kept else max
         if inputs:
-            rank_of.update(dict.fromkeys(node.outputs, furthest(map(rank_of.__getitem__, kept or inputs))))
+            rank_of.update(
+                dict.fromkeys(node.outputs, furthest(map(rank_of.__getitem__, kept or inputs)))
+            )
     for node in reversed(nodes):
         # What depends on no variable, such as a mask, goes with its user.
         for y in filter(rank_of.__contains__, node.outputs):

@@ -44,7 +44,9 @@ def nested_boxes(shape: Shape, topology: Topology, weights: Sequence[float]) -> 
 
     @functools.cache
     def best(axes: tuple[int, ...], strides: Extents) -> tuple[float, dict[int, np.ndarray]]:
-        room = [size // stride for size, stride in zip(topology.physical_shape, strides, strict=True)]
+        room = [
+            size // stride for size, stride in zip(topology.physical_shape, strides, strict=True)
+        ]
         options = []
         for axis in axes if len(axes) <= _MAX_PERMUTED else axes[:1]:
             others = tuple(other for other in axes if other != axis)

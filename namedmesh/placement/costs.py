@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from namedmesh.core.errors import Error
@@ -27,8 +28,11 @@ class CollectiveCost(NamedTuple):
 class Cost:
     """One call on one processor. `peak_bytes` is the sum of the three other sizes."""
 
-    def __init__(self, work: Work, placement: Placement) -> None:
+    def __init__(
+        self, work: Work, placement: Placement, layers: Mapping[str, Work] | None = None
+    ) -> None:
         self.work = work
+        self.layers = layers or {}
         self.placement = placement
         self.flops = work.flops
         self.weight_bytes = work.weights
@@ -90,8 +94,9 @@ def cost(report: Report, on: str | Topology | Placement) -> Cost:
     """The cost of a report on a placement or, placed for its traffic, on a topology."""
     if not isinstance(report, Report):
         raise Error(f"takes what compiled.report(...) returns, not {type(report).__name__}.")
-    work, mesh_shape = Ledger(report).total, report.layout.mesh_shape
+    ledger = Ledger(report)
+    work, mesh_shape = ledger.total, report.layout.mesh_shape
     placement = on if isinstance(on, Placement) else place(mesh_shape, on, work.traffic())
     if not placement.mesh_shape.same_dims(mesh_shape):
         raise Error(f"the placement is of {placement.mesh_shape}, but the report of {mesh_shape}.")
-    return Cost(work, placement)
+    return Cost(work, placement, ledger.by_layer())

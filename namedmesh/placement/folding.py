@@ -18,14 +18,14 @@ _MIN_TWINS = 6
 class FoldedGraph(Graph):
     """`whole` without most of its repeated layers. It has the costs of those left, but no meaning.
 
-    `copies` says how many layers each of those that stand for others counts as.
+    `stands_for` lists, for each layer that counts for several, all of them.
     """
 
     def __init__(self, whole: Graph) -> None:
         super().__init__()
         self._whole = whole
         self.layer_of = layers_of(whole)
-        self.copies: dict[str, int] = {}
+        self.stands_for: dict[str, list[str]] = {}
         nodes = needed_nodes(whole)
         by_layer: dict[str | None, list[Node]] = defaultdict(list)
         for node in nodes:
@@ -36,16 +36,22 @@ class FoldedGraph(Graph):
         parts: dict[Tensor, Hashable] = {}
         for twins in _equal_layers(by_layer):
             # The first and the last meet other neighbours than the rest do, so both stay.
-            self.copies[twins[1]] = len(twins) - 2
+            self.stands_for[twins[1]] = twins[1:-1]
             dropped.update(twins[2:-1])
             for layer in twins:
                 results = (y for node in by_layer[layer] for y in node.outputs)
                 parts.update({y: (twins[0], number) for number, y in enumerate(results)})
 
         self.parameters, self.results = list(whole.parameters), whole.results
-        self.random_keys, self.variables, self.values = whole.random_keys, whole.variables, whole.values
+        self.random_keys, self.variables, self.values = (
+            whole.random_keys,
+            whole.variables,
+            whole.values,
+        )
         entries = whole.entry_values
-        self.entry_values = {n: x for n, x in entries.items() if self.layer_of.get(x) not in dropped}
+        self.entry_values = {
+            n: x for n, x in entries.items() if self.layer_of.get(x) not in dropped
+        }
         self.assigned = {name: None for name in whole.assigned if name in self.entry_values}
         self._missing = {x for x, layer in self.layer_of.items() if layer in dropped}
         self._parts = parts
@@ -69,7 +75,9 @@ class FoldedGraph(Graph):
                 if twin is None or x.node is None:
                     self.parameters.append(x)
                 else:
-                    self.nodes.append(Node(Identity(()), (twin,), x.node.location, x.node.sweep, (x,)))
+                    self.nodes.append(
+                        Node(Identity(()), (twin,), x.node.location, x.node.sweep, (x,))
+                    )
 
 
 def _equal_layers(by_layer: Mapping[str | None, list[Node]]) -> list[list[str]]:
@@ -80,6 +88,6 @@ def _equal_layers(by_layer: Mapping[str | None, list[Node]]) -> list[list[str]]:
     return [twins for twins in groups.values() if len(twins) >= _MIN_TWINS]
 
 
-def _signature(node: Node) -> Hashable:
+def _signature(node: Node) -> tuple[Any, ...]:
     tensors = tuple((x.shape.names, x.shape.sizes, x.dtype) for x in (*node.inputs, *node.outputs))
     return type(node.op), node.location, node.sweep, tensors

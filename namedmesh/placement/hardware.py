@@ -13,6 +13,8 @@ _BOOK_TPUS = "github.com/jax-ml/scaling-book, tpus.md"
 _BOOK_GPUS = "github.com/jax-ml/scaling-book, gpus.md"
 _CLOUD = "cloud.google.com/tpu/docs"
 UNCONFIRMED = "an assumption, not confirmed"
+_CHIP_FIGURES = ("flops", "memory", "memory_bandwidth")
+_NODE_FIGURES = (*_CHIP_FIGURES, "link_bandwidth", "inner_bandwidth", "cores")
 
 
 @dataclass(frozen=True)
@@ -44,22 +46,21 @@ def _tpu(
     name: str, flops: float, memory: int, rate: float, sources: Mapping[str, str], **network: Any
 ) -> Hardware:
     known = {
-        **dict.fromkeys(("flops", "memory", "memory_bandwidth"), _JAX),
+        **dict.fromkeys(_CHIP_FIGURES, _JAX),
         **dict.fromkeys(("link_bandwidth", "cores", "max_chips", "grid_rank"), _BOOK_TPUS),
         **dict.fromkeys(("wrap_size", "cubes"), _BOOK_TPUS),
         **dict.fromkeys(("inner_bandwidth", "hop_latency"), UNCONFIRMED),
         **sources,
     }
-    assumed = {"inner_bandwidth": rate / 2, "hop_latency": 1e-6, "platform": "TPU"}
+    assumed: dict[str, Any] = {"inner_bandwidth": rate / 2, "hop_latency": 1e-6, "platform": "TPU"}
     return Hardware(name, flops, memory, rate, sources=known, **assumed, **network)
 
 
 def _gpu(
     name: str, flops: float, gb: int, rate: float, card: float, nvlink: float, **sources: str
 ) -> Hardware:
-    booked = ("flops", "memory", "memory_bandwidth", "link_bandwidth", "inner_bandwidth", "cores")
     known = {
-        **dict.fromkeys(booked, _BOOK_GPUS),
+        **dict.fromkeys(_NODE_FIGURES, _BOOK_GPUS),
         **dict.fromkeys(("hop_latency", "max_chips"), UNCONFIRMED),
         **sources,
     }
@@ -79,10 +80,10 @@ def _cubes(link: float, max_chips: int) -> dict[str, Any]:
 
 _V2_SOURCES = {"max_chips": f"{_CLOUD}/v2", "link_bandwidth": UNCONFIRMED, "wrap_size": UNCONFIRMED}
 _V3_SOURCES = {
-    **dict.fromkeys(("flops", "memory", "memory_bandwidth"), f"{_CLOUD}/v3"),
+    **dict.fromkeys(_CHIP_FIGURES, f"{_CLOUD}/v3"),
     "wrap_size": UNCONFIRMED,
 }
-_V5P_SOURCES = dict.fromkeys(("flops", "memory", "memory_bandwidth"), f"{_CLOUD}/v5p")
+_V5P_SOURCES = dict.fromkeys(_CHIP_FIGURES, f"{_CLOUD}/v5p")
 
 HARDWARE = {
     each.name: each
@@ -109,7 +110,7 @@ HARDWARE = {
             cores=2**16,
             max_chips=2**16,
             platform="CPU",
-            sources={"all": UNCONFIRMED},
+            sources=dict.fromkeys((*_NODE_FIGURES, "hop_latency", "max_chips"), UNCONFIRMED),
         ),
     )
 }

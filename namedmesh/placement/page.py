@@ -1,4 +1,4 @@
-"""Draws a plan as one SVG: the machine once for each mesh axis, then memory and traffic by layer."""
+"""Draws a plan as one SVG: the machine for each mesh axis, then memory and traffic by layer."""
 
 from __future__ import annotations
 
@@ -16,15 +16,15 @@ from namedmesh.lowering.text import bytes_text, seconds_text
 from namedmesh.placement.assignment import Placement
 from namedmesh.placement.planner import Candidate
 from namedmesh.placement.topologies import Topology
-from namedmesh.placement.work import Ledger, Work
+from namedmesh.placement.work import Work
 
 _WIDTH, _MARGIN = 1080, 24
 _INK, _FAINT = "#1c2430", "#5d6877"
-_AXIS_HUES = (0.58, 0.07, 0.40, 0.78, 0.95, 0.14)
+_AXIS_HUES = (0.58, 0.07, 0.46, 0.78, 0.95, 0.14)
 _MEMORY_COLOURS = {"weights": "#39465a", "state": "#8792a3", "activations": "#c9cfd8"}
-_MAX_CELL = 36
+_MAX_CELL, _MIN_PANEL = 36, 264
 # Beyond these, more would only be ink.
-_MAX_PROCESSORS, _MAX_WITH_ALL_RINGS, _MAX_BARS = 9000, 1024, 100
+_MAX_PROCESSORS, _MAX_BARS = 9000, 100
 
 
 class _Canvas:
@@ -71,14 +71,14 @@ def picture(candidate: Candidate) -> str:
     )
     axes = [axis.name for axis in placement.mesh_shape if axis.size > 1]
     hues = dict(zip(axes, itertools.cycle(_AXIS_HUES)))
-    for axis, hue in hues.items():
-        _draw_axis(canvas, placement, axis, hue, cost.work.traffic().get(axis, 0))
-    _draw_layers(canvas, Ledger(candidate.report).layers, hues)
+    if hues:
+        _draw_machine(canvas, placement, hues, cost.work.traffic())
+    _draw_layers(canvas, cost.layers, hues)
     return canvas.finished()
 
 
 def _colour(hue: float, lightness: float) -> str:
-    return "#" + bytes(round(255 * c) for c in colorsys.hls_to_rgb(hue, lightness, 0.7)).hex()
+    return "#" + bytes(round(255 * c) for c in colorsys.hls_to_rgb(hue, lightness, 0.62)).hex()
 
 
 def _cells(topology: Topology) -> tuple[np.ndarray, np.ndarray, float]:
@@ -99,28 +99,51 @@ def _cells(topology: Topology) -> tuple[np.ndarray, np.ndarray, float]:
     return (np.column_stack([x, y]) + 0.5) * side, block, side
 
 
-def _draw_axis(canvas: _Canvas, placement: Placement, axis: str, hue: float, sent: float) -> None:
-    rings, figures = placement.rings(axis), placement.axes[axis]
-    centres, blocks, side = _cells(placement.topology)
-    canvas.y += 16
-    canvas.paragraph(f"Axis {axis}", 15, font_weight="bold", fill=_colour(hue, 0.35))
-    caption = (
-        f"{len(rings)} x {figures.size} processors in rings, carrying {bytes_text(sent)} each. Hops: "
-        f"mean {figures.mean_hops:.3g}, most {figures.max_hops}. On the busiest link: "
-        f"{figures.sharing}. Darker is later in a ring; the first ring is black."
+def _draw_machine(
+    canvas: _Canvas, placement: Placement, hues: Mapping[str, float], traffic: Mapping[str, float]
+) -> None:
+    """One panel for each axis, as many side by side as there is room for."""
+    topology = placement.topology
+    centres, blocks, side = _cells(topology)
+    key = (
+        "A cell is a processor, darker if it is later in its ring. Each axis's first ring is black."
     )
     if blocks[-1]:
-        caption += f" A block is {'8 nodes' if placement.topology.switched else 'a plane of chips'}."
-    if len(centres) < rings.size:
-        caption += f" The first {len(centres):,} processors are shown."
-    canvas.paragraph(caption, 12, fill=_FAINT)
-    centres = centres + (_MARGIN, canvas.y + 14)
+        key += f" A block is {'eight nodes' if topology.switched else 'a plane of chips'}."
+    if topology.cores > 1:
+        key += " A row is a node." if topology.switched else " A chip's two cores are side by side."
+    if len(centres) < topology.processors:
+        key += f" The first {len(centres):,} processors are shown."
+    canvas.paragraph(key, 12, fill=_FAINT)
+    width, height = centres.max(axis=0) + side / 2
+    pitch = max(width + _MARGIN, _MIN_PANEL)
+    across = max(1, int((_WIDTH - _MARGIN) // pitch))
+    top = canvas.y
+    for number, (axis, hue) in enumerate(hues.items()):
+        x, y = _MARGIN + number % across * pitch, top + number // across * (height + 84)
+        rings = placement.axes[axis]
+        canvas.text(x, y + 34, axis, 15, font_weight="bold", fill=_colour(hue, 0.35))
+        sent = bytes_text(traffic.get(axis, 0))
+        canvas.text(x, y + 52, f"Rings of {rings.size}; {sent} a processor", fill=_FAINT)
+        hops = f"Hops: mean {rings.mean_hops:.3g}, most {rings.max_hops}"
+        canvas.text(x, y + 68, f"{hops}; link sharing {rings.sharing}", fill=_FAINT)
+        _draw_rings(canvas, placement.rings(axis), hue, centres + (x, y + 84), blocks, side)
+        canvas.y = y + 84 + height
 
+
+def _draw_rings(
+    canvas: _Canvas,
+    rings: np.ndarray,
+    hue: float,
+    centres: np.ndarray,
+    blocks: np.ndarray,
+    side: float,
+) -> None:
     inner = 0.9 * side
     for position, numbers in enumerate(rings.T):
         corners = centres[numbers[numbers < len(centres)]] - inner / 2
         squares = (f"M{x:.1f} {y:.1f}h{inner:.1f}v{inner:.1f}h{-inner:.1f}z" for x, y in corners)
-        shade = _colour(hue, 0.9 - 0.42 * position / (figures.size - 1))
+        shade = _colour(hue, 0.92 - 0.3 * position / (rings.shape[1] - 1))
         canvas.add("path", d="".join(squares), fill=shade)
 
     def steps(chosen: np.ndarray, between_blocks: bool) -> str:
@@ -132,20 +155,19 @@ def _draw_axis(canvas: _Canvas, placement: Placement, axis: str, hue: float, sen
         )
 
     pen = {"fill": "none", "stroke_linecap": "round", "stroke_width": max(1.0, side / 12)}
-    if rings.size <= _MAX_WITH_ALL_RINGS:
-        canvas.add("path", d=steps(rings[1:], False), stroke="white", **pen)
+    others = {**pen, "stroke": _colour(hue, 0.4), "stroke_width": max(0.6, side / 28)}
+    canvas.add("path", d=steps(rings[1:], False), **others)
     canvas.add("path", d=steps(rings[:1], True), stroke=_INK, stroke_opacity="0.35", **pen)
     canvas.add("path", d=steps(rings[:1], False), stroke=_INK, **pen)
     for x, y in centres[rings[0][rings[0] < len(centres)]]:
         canvas.add("circle", cx=x, cy=y, r=max(1.5, side / 7), fill=_INK)
-    canvas.y = centres[:, 1].max() + side / 2
 
 
 def _step(start: np.ndarray, end: np.ndarray, side: float) -> str:
     """A line to a neighbouring cell, and a bow over any cells in between."""
     (x, y), (dx, dy) = start, end - start
     length = math.hypot(dx, dy)
-    bow = 0 if length < 1.1 * side else min(0.25, 1.2 * side / length)
+    bow = 0 if length < 1.1 * side else min(0.25, 0.8 * side / length)
     return f"M{x:.1f} {y:.1f}q{dx / 2 + bow * dy:.1f} {dy / 2 - bow * dx:.1f} {dx:.1f} {dy:.1f}"
 
 
@@ -169,7 +191,9 @@ def _draw_layers(canvas: _Canvas, layers: Mapping[str, Work], hues: Mapping[str,
     _draw_bars(canvas, 660, top, "Bytes in collectives, by axis", axis_colours, traffic)
     canvas.y = top + 30 + 20 * len(shown)
     if len(runs) > len(shown):
-        canvas.paragraph(f"{sum(map(len, runs[_MAX_BARS:]))} more layers are left out.", fill=_FAINT)
+        canvas.paragraph(
+            f"{sum(map(len, runs[_MAX_BARS:]))} more layers are left out.", fill=_FAINT
+        )
 
 
 def _draw_bars(

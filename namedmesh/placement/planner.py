@@ -95,7 +95,9 @@ def plan_graph(
     """`plan` for a function that is traced already."""
     machine = on.topology if isinstance(on, Placement) else on
     with _no_cycle_collection():
-        search = Search(graph, machine.processors if mesh_shape is None else mesh_shape, on, limit, effort)
+        search = Search(
+            graph, machine.processors if mesh_shape is None else mesh_shape, on, limit, effort
+        )
     ranked = search.ranked()
     if not search.fits(ranked[0]):
         report = search.report(search.graph, search.space.layout(ranked[0]))
@@ -105,7 +107,9 @@ def plan_graph(
     for strategy in filter(search.fits, ranked):
         layout, kinds = search.space.layout(strategy), search.space.description(strategy)
         report_whole = functools.partial(search.report, graph, layout)
-        candidate = Candidate(layout.mesh_text, str(layout), kinds, search.costs[strategy], report_whole)
+        candidate = Candidate(
+            layout.mesh_text, str(layout), kinds, search.costs[strategy], report_whole
+        )
         candidates.setdefault((layout.mesh_text, kinds), candidate)
     return list(candidates.values())[:count]
 

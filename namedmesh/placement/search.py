@@ -23,7 +23,7 @@ from namedmesh.placement.topologies import Topology
 
 # The work of a search is counted, not timed, so that it gives the same answer on every machine.
 _SKETCHES_PER_ROUND = 800
-_LOWERED_NODES = 50_000
+_LOWERED_NODES = 40_000
 _MIN_LOWERINGS, _MAX_LOWERINGS = 6, 300
 # Room for the error in the peak of a folded graph.
 _FOLDING_MARGIN = 1.03
@@ -44,7 +44,7 @@ class Search:
         self._sketch = Sketch(graph)
         self.space = Space(graph, self._sketch, mesh)
         self.graph = FoldedGraph(graph)
-        self._limit = limit / _FOLDING_MARGIN if self.graph.copies else limit
+        self._limit = limit / _FOLDING_MARGIN if self.graph.stands_for else limit
         self.costs: dict[Strategy, Cost] = {}
         self._sketches: dict[Strategy, Cost] = {}
         self._expanded: set[Strategy] = set()
@@ -110,7 +110,9 @@ class Search:
 
     def _lower_shortlist(self, count: int) -> None:
         """The best of each kind of mesh goes before the second best of any."""
-        waiting = sorted((each for each in self._sketches if each not in self.costs), key=self._score)
+        waiting = sorted(
+            (each for each in self._sketches if each not in self.costs), key=self._score
+        )
         leaders: dict[object, Strategy] = {}
         for each in self._distinct(waiting):
             leaders.setdefault((each.sizes, self.space.description(each)), each)

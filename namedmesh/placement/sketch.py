@@ -79,13 +79,15 @@ class Sketch:
             for position, form in enumerate((meeting.output, *meeting.inputs)):
                 dims, own = self.shapes[form.shape], splits[form.shape]
                 there = {dim.name: chosen[dim.name] for dim in dims if dim.name in chosen}
-                pending = [] if position else [a for a in axes_of(chosen) if a not in axes_of(there)]
+                pending = (
+                    [] if position else [a for a in axes_of(chosen) if a not in axes_of(there)]
+                )
                 if there != own or pending:
                     size = math.prod(local_sizes(dims, there)) * form.width
                     held += size
                     work.touched_bytes += size * times
-                    ends = (own, there) if position else (there, own)
-                    for transfer in _moves(*ends, pending, size):
+                    have, want = (own, there) if position else (there, own)
+                    for transfer in _moves(have, want, pending, size):
                         work.transfers[transfer] += times
             scratch = max(scratch, held)
         for (old, new, names), times in self._renames.items():
@@ -165,4 +167,6 @@ def _moves(have: Splits, want: Splits, pending: Sequence[str], size: int) -> lis
     }
     scattered = [split.parts for split in want.values() if set(split.axes) <= set(pending)]
     sizes = {ALL_REDUCE: size // math.prod(scattered)}
-    return [Transfer(kind, tuple(axes), sizes.get(kind, size)) for kind, axes in kinds.items() if axes]
+    return [
+        Transfer(kind, tuple(axes), sizes.get(kind, size)) for kind, axes in kinds.items() if axes
+    ]

@@ -53,7 +53,9 @@ class Space:
         self._given = mesh if isinstance(mesh, Shape) else None
         sizes = mesh.sizes if isinstance(mesh, Shape) else (mesh,)
         self.start = Strategy(tuple(size for size in sizes if size > 1), ())
-        lineages = [{n for dim in dims for n in (dim.name, *dim.ancestors)} for dims in sketch.shapes]
+        lineages = [
+            {n for dim in dims for n in (dim.name, *dim.ancestors)} for dims in sketch.shapes
+        ]
         self._meet = {pair for names in lineages for pair in itertools.permutations(names, 2)}
 
         def volumes(forms: Counter[Form], derived: bool = False) -> Counter[str]:
@@ -61,7 +63,9 @@ class Space:
             found: Counter[str] = Counter()
             for form, count in forms.items():
                 dims = [dim for dim in sketch.shapes[form.shape] if dim.size > 1]
-                for name in dict.fromkeys((d.name, *d.ancestors)[0 if derived else -1] for d in dims):
+                for name in dict.fromkeys(
+                    (d.name, *d.ancestors)[0 if derived else -1] for d in dims
+                ):
                     found[name] += count * math.prod(dim.size for dim in dims)
             return found
 
@@ -69,7 +73,9 @@ class Space:
         in_weights, in_all = volumes(stored), volumes(sketch.buffers + stored)
         fed = [dim.name for x in graph.parameters for dim in x.shape if dim.size > 1]
         # A table of positions does not make the length a dimension of the weights.
-        slight = {name for name in fed if 20 * in_weights[name] < max(in_weights.values(), default=1)}
+        slight = {
+            name for name in fed if 20 * in_weights[name] < max(in_weights.values(), default=1)
+        }
         self._weights = [name for name, _ in in_weights.most_common() if name not in slight]
         by_size = [name for name, _ in in_all.most_common()]
         self._data = [name for name in dict.fromkeys(fed + by_size) if name not in self._weights]
@@ -82,7 +88,9 @@ class Space:
     def layout(self, strategy: Strategy) -> Layout:
         if self._given is None:
             words = [_AXIS_NAMES[self._kind(role)] for role in strategy.roles]
-            names = [f"{w}{words[:i].count(w) + 1}" if w in words[:i] else w for i, w in enumerate(words)]
+            names = [
+                f"{w}{words[:i].count(w) + 1}" if w in words[:i] else w for i, w in enumerate(words)
+            ]
         else:
             names = [axis.name for axis in self._given if axis.size > 1]
         mesh_shape = self._given or list(zip(names, strategy.sizes, strict=True))
@@ -164,7 +172,9 @@ class Space:
         except graphlib.CycleError:
             return
         # A rule is cut off at its first axis that is taken, so the contested ones go last.
-        yield self._canonical(sizes, [(d, tuple(axis for _, axis in sorted(claims[d]))) for d in order])
+        yield self._canonical(
+            sizes, [(d, tuple(axis for _, axis in sorted(claims[d]))) for d in order]
+        )
 
     def _canonical(self, sizes: Sequence[int], rules: Iterable[Rule]) -> Strategy:
         """One spelling for strategies that differ only in orders that decide nothing."""

@@ -74,7 +74,9 @@ class Topology:
         for axis, size in enumerate(self.grid):
             corner = np.column_stack([receivers[:, :axis], senders[:, axis:]])
             corner[:, axis] = 0
-            line = np.unique(np.ravel_multi_index(tuple(corner.T), self.grid), return_inverse=True)[1]
+            line = np.unique(np.ravel_multi_index(tuple(corner.T), self.grid), return_inverse=True)[
+                1
+            ]
             start, end = senders[:, axis], receivers[:, axis]
             forwards = (end - start) % size * 2 <= size if self.wrap[axis] else start <= end
             first, last = np.where(forwards, start, end), np.where(forwards, end, start)
@@ -82,7 +84,7 @@ class Topology:
             changes = np.zeros((line.max() + 1, size), int)
             np.add.at(changes, (line, first), 1)
             np.add.at(changes, (line, last), -1)
-            np.add.at(changes, (line, 0), first > last)
+            changes[:, 0] += np.bincount(line[first > last], minlength=len(changes))
             most = max(most, int(changes.cumsum(axis=1).max()))
         return most
 
@@ -112,7 +114,9 @@ def topology(
         if physical_shape is not None:
             shape = checked_sizes(physical_shape, "the physical shape", (3, 4))
         if shape is None and processors is None:
-            raise Error(f'"{hardware.name}" needs a count of processors or a shape, as in "v4:4x4x8".')
+            raise Error(
+                f'"{hardware.name}" needs a count of processors or a shape, as in "v4:4x4x8".'
+            )
         shape = shape or _compact(hardware, processors or 1)
         found = Topology(hardware, shape, _wraps(hardware, shape[:-1], wrap))
         _require_possible(found)
@@ -130,7 +134,9 @@ def one_node(platform: str, processors: int) -> Topology:
 def _parsed(text: str) -> tuple[Hardware, tuple[int, ...] | None]:
     name, _, grid = (part.strip() for part in str(text).lower().partition(":"))
     if name not in HARDWARE:
-        raise Error(f"there is no hardware {name!r}.{suggestion(name, HARDWARE)} Known: {[*HARDWARE]}.")
+        raise Error(
+            f"there is no hardware {name!r}.{suggestion(name, HARDWARE)} Known: {[*HARDWARE]}."
+        )
     hardware = HARDWARE[name]
     if not grid:
         return hardware, None
@@ -148,7 +154,9 @@ def _compact(hardware: Hardware, processors: int) -> tuple[int, ...]:
     cores = min(hardware.cores, processors)
     chips, stray = divmod(processors, cores)
     if stray:
-        raise Error(f"{hardware.name} processors come in groups of {cores}, so not as {processors}.")
+        raise Error(
+            f"{hardware.name} processors come in groups of {cores}, so not as {processors}."
+        )
     if not hardware.grid_rank:
         return chips, 1, cores
     grids = factorings(chips, [chips] * hardware.grid_rank)
@@ -179,4 +187,6 @@ def _require_possible(found: Topology) -> None:
         raise Error(f"the last entry of {shape} counts cores, and a chip has one or two.")
     chips = found.processors // found.processors_per_chip
     if chips > hardware.max_chips:
-        raise Error(f"the limit for {hardware.name} is {hardware.max_chips:,} chips, not {chips:,}.")
+        raise Error(
+            f"the limit for {hardware.name} is {hardware.max_chips:,} chips, not {chips:,}."
+        )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -51,7 +51,7 @@ class Work:
 
 
 class Ledger:
-    """The work in a report: in `total`, and in `layers` by name.
+    """The work in a report: in `total`, and by layer.
 
     `at_peak` has the bytes of each buffer that is alive at the peak. In the report of a folded
     graph a layer counts for all those that it stands for.
@@ -61,33 +61,46 @@ class Ledger:
         self._report = report
         graph, program = report.lowering.graph, report.lowering.program
         self._layer_of = graph.layer_of if isinstance(graph, FoldedGraph) else layers_of(graph)
-        self._copies = graph.copies if isinstance(graph, FoldedGraph) else {}
-        self.layers: dict[str, Work] = defaultdict(Work)
+        self._stands_for = graph.stands_for if isinstance(graph, FoldedGraph) else {}
+        self._copies = {layer: len(twins) for layer, twins in self._stands_for.items()}
+        self._layers: dict[str, Work] = defaultdict(Work)
         for name, value in program.variables.items():
             layer = self._layer_of.get(graph.entry_values[name], UNATTRIBUTED)
             size = value.bytes * self._copies.get(layer, 1)
             if graph.variables[name].trainable:
-                self.layers[layer].weights += size
+                self._layers[layer].weights += size
             else:
-                self.layers[layer].state += size
+                self._layers[layer].state += size
         self._add_instructions(program.block)
         self._moments = np.array(
             [self._layer(each.outputs[0]) if each else "" for each, _, _ in report.timeline.moments]
         )
         touched = report.timeline.touched()
-        for layer, work in self.layers.items():
+        for layer, work in self._layers.items():
             work.touched_bytes = touched[self._moments == layer].sum() * self._copies.get(layer, 1)
         self.at_peak = self._alive_at_peak()
         for value, size in self.at_peak.items():
-            self.layers[self._layer(value)].activations += size
+            self._layers[self._layer(value)].activations += size
 
     @property
     def total(self) -> Work:
         total = Work()
-        for work in self.layers.values():
+        for work in self._layers.values():
             for name, amount in vars(work).items():
                 setattr(total, name, getattr(total, name) + amount)
         return total
+
+    def by_layer(self) -> dict[str, Work]:
+        """In the model's order. A layer that stands for several shares its work out among them."""
+        found = {}
+        for layer, work in self._layers.items():
+            twins = self._stands_for.get(layer, [layer])
+            *amounts, transfers = vars(work).values()
+            shared = Counter({each: times // len(twins) for each, times in transfers.items()})
+            each = Work(*(amount // len(twins) for amount in amounts))
+            found.update(dict.fromkeys(twins, replace(each, transfers=shared)))
+        order = dict.fromkeys([*self._layer_of.values(), UNATTRIBUTED])
+        return {layer: found[layer] for layer in order if layer in found}
 
     def _layer(self, value: Value) -> str:
         origin = self._report.origins.get(value)
@@ -96,7 +109,7 @@ class Ledger:
     def _add_instructions(self, block: Block) -> None:
         for outer in block.instructions:
             layer = self._layer(outer.outputs[0])
-            work = self.layers[layer]
+            work = self._layers[layer]
             for each, times in Block(instructions=[outer]).walk(self._copies.get(layer, 1)):
                 if isinstance(each, Local):
                     work.flops += each.flops * times
@@ -118,7 +131,9 @@ class Ledger:
             for x, (first, last) in timeline.lives.items()
             if first <= peak <= last
         }
-        if (inner := int(in_use[peak]) - sum(alive.values())) and (loop := timeline.moments[peak][0]):
+        if (inner := int(in_use[peak]) - sum(alive.values())) and (
+            loop := timeline.moments[peak][0]
+        ):
             alive[loop.outputs[0]] = alive.get(loop.outputs[0], 0) + inner
         return alive | {x: x.bytes for x in self._report.lowering.program.arguments}
 

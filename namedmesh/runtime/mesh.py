@@ -48,7 +48,9 @@ class Mesh:
             raise Error(f"the seed must be an integer, not {seed!r}.")
         self._undecided = is_auto(layout)
         self.layout = Layout(shape, "" if self._undecided else layout)
-        self._topology = None if topology is None else topologies.topology(topology, self.shape.size)
+        self._topology = (
+            None if topology is None else topologies.topology(topology, self.shape.size)
+        )
         self._memory_limit = math.inf if self._topology is None else self._topology.memory
         if memory_limit is not None:
             self._memory_limit = parse_bytes(memory_limit)

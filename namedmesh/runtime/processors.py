@@ -17,7 +17,7 @@ from namedmesh.lowering.layout import checked_order
 class Processors:
     """Processors are numbered in row-major order of the mesh's axes.
 
-    Physical numbers are dealt evenly over the devices, and processor k has `logical_to_physical[k]`.
+    Physical numbers are dealt evenly over the devices. Processor k has `logical_to_physical[k]`.
     """
 
     def __init__(
@@ -38,7 +38,9 @@ class Processors:
         if len(platforms) > 1:
             raise Error(f"a mesh's devices must be of one type, not {sorted(platforms)}.")
         self.platform: str = platforms.pop()
-        self.logical_to_physical: list[int] = checked_order(logical_to_physical, self.count).tolist()
+        self.logical_to_physical: list[int] = checked_order(
+            logical_to_physical, self.count
+        ).tolist()
         self.devices = [names[at * len(names) // self.count] for at in self.logical_to_physical]
         self.positions = functools.cache(self._positions)
         self.twins = functools.cache(self._twins)

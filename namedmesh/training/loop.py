@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import os
 import sys
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import gin
 import numpy as np
@@ -16,9 +18,12 @@ from namedmesh.core.dimensions import Shape, dims, is_integer
 from namedmesh.core.errors import Error
 from namedmesh.core.tensor import Tensor, placeholder, tensor
 from namedmesh.layers import softmax_cross_entropy_with_logits
+from namedmesh.lowering.layout import parse_mesh_shape
 from namedmesh.models import Transformer
 from namedmesh.ops.reductions import reduce_mean
 from namedmesh.optimizers import AdamW, Optimizer, warmup_linear
+from namedmesh.placement import HierarchicalTiling, Placement, Topology, cost
+from namedmesh.placement.tilings import Tiling
 from namedmesh.runtime import checkpoints
 from namedmesh.runtime.mesh import Mesh
 from namedmesh.training.data import VOCAB_SIZE, ByteCorpus
@@ -56,8 +61,15 @@ def train(
     prompt: str = "\n",
     sample_length: int | None = None,
     sample_temperature: float = 0.7,
+    placement: Tiling | HierarchicalTiling | Placement | None = None,
+    topology: str | Topology | None = None,
+    memory_limit: float | str | None = None,
 ) -> float:
-    """Trains, saves `config.gin` and `checkpoint` in `model_dir`, and returns the held-out loss."""
+    """Trains, saves `config.gin` and `checkpoint` in `model_dir`, and returns the held-out loss.
+
+    A `placement` gives the mesh shape and the order of the devices. Without one, a `topology` has
+    them ordered for the step's traffic.
+    """
     for name, value in {"steps": steps, "held_out_examples": held_out_examples}.items():
         if not is_integer(value) or value < 1:
             raise Error(f"train.{name} must be an integer from 1 up, not {value!r}.")
@@ -67,20 +79,19 @@ def train(
     if checkpoints.exists(checkpoint):
         raise Error(f"{model_dir} already holds a trained model. Choose another --model_dir.")
     examples = Shape(dims(batch=batch_size, length=length))
-    mesh, model, optimizer = Mesh(mesh_shape, layout, seed=seed), Transformer(), adamw(steps)
+    model = Transformer()
+    train_step, losses = _objective(model, adamw(steps))
+    arguments = [placeholder(examples, "int32")] * 2
     if model.vocab.size < VOCAB_SIZE:
         raise Error(f"Transformer.vocab is {model.vocab.size}, but bytes need {VOCAB_SIZE}.")
     corpus = ByteCorpus()
     corpus.require_length(length)
 
-    def losses(ids: Tensor, targets: Tensor, training: bool = False) -> Tensor:
-        logits = model(ids, training=training)
-        return reduce_mean(softmax_cross_entropy_with_logits(logits, targets, "vocab"), "length")
-
-    def train_step(ids: Tensor, targets: Tensor) -> Tensor:
-        loss = reduce_mean(losses(ids, targets, training=True))
-        optimizer.minimize(loss)
-        return loss
+    options: dict[str, Any] = {"seed": seed, "topology": topology, "memory_limit": memory_limit}
+    if placement is None and topology is not None:
+        report = Mesh(mesh_shape, layout, **options).compile(train_step).report(*arguments)
+        placement, layout = cost(report, topology).placement, str(report.layout)
+    mesh = _placed_mesh(mesh_shape, layout, placement, options)
 
     def continuation(ids: Tensor) -> Tensor:
         # By default the sample ends where the training examples do.
@@ -91,7 +102,7 @@ def train(
     prompt_ids = tensor(list(prompt.encode()), "length")
     # Tracing finds bad settings now, and not after the training.
     sample.graph(prompt_ids)
-    print(step.report(*[placeholder(examples, "int32")] * 2), end="\n\n", flush=True)
+    print(step.report(*arguments), end="\n\n", flush=True)
     _write_config(model_dir)
 
     try:
@@ -109,6 +120,47 @@ def train(
     print(f"Held-out loss: {loss:.3f} nats a byte", flush=True)
     print(f"\nSample:\n{_printable(prompt, sample(prompt_ids).numpy())}")
     return loss
+
+
+def configured_step() -> tuple[Callable[..., Tensor], list[Tensor], dict[str, Any]]:
+    """The step that `train` would run, placeholders for its arguments, and `train`'s settings."""
+    parameters = inspect.signature(train).parameters
+    settings = {name: each.default for name, each in parameters.items()} | gin.get_bindings(train)
+    if settings["placement"] is not None:
+        settings["mesh_shape"] = settings["placement"].mesh_shape
+    examples = placeholder(dims(batch=settings["batch_size"], length=settings["length"]), "int32")
+    return _objective(Transformer(), adamw(settings["steps"]))[0], [examples] * 2, settings
+
+
+def _objective(
+    model: Transformer, optimizer: Optimizer
+) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
+    """The training step, and the loss of each example."""
+
+    def losses(ids: Tensor, targets: Tensor, training: bool = False) -> Tensor:
+        logits = model(ids, training=training)
+        return reduce_mean(softmax_cross_entropy_with_logits(logits, targets, "vocab"), "length")
+
+    def train_step(ids: Tensor, targets: Tensor) -> Tensor:
+        loss = reduce_mean(losses(ids, targets, training=True))
+        optimizer.minimize(loss)
+        return loss
+
+    return train_step, losses
+
+
+def _placed_mesh(mesh_shape: str, layout: str, placement: Any, options: dict[str, Any]) -> Mesh:
+    if placement is None:
+        return Mesh(mesh_shape, layout, **options)
+    if not hasattr(placement, "logical_to_physical"):
+        raise Error("train.placement must be @tile_2d(), @HierarchicalTiling() or @place().")
+    if mesh_shape and parse_mesh_shape(mesh_shape) != placement.mesh_shape:
+        raise Error(
+            f"train.placement is of {placement.mesh_shape}, but train.mesh_shape is "
+            f'{mesh_shape!r}. Set train.mesh_shape = "".'
+        )
+    order = placement.logical_to_physical
+    return Mesh(placement.mesh_shape, layout, logical_to_physical=order, **options)
 
 
 def _write_config(model_dir: str) -> None:

@@ -1,0 +1,122 @@
+import platform
+import re
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import tensorflow as tf
+
+import namedmesh as nm
+from namedmesh.lowering.report import Report
+from namedmesh.placement import Placement, cost, topology
+from namedmesh.placement.folding import FoldedGraph
+from namedmesh.placement.work import Transfer
+from namedmesh.runtime import executor
+from tests.helpers import normal
+from tests.placement.models import mlp, transformer
+
+
+def test_reported_bytes_equal_those_that_run(monkeypatch):
+    def fn(x):
+        (hidden,) = nm.dims(hidden=5)
+        x = nm.while_loop(lambda _: True, lambda x: nm.shift(x, 1, "batch"), [x], 3)[0]
+        loss = nm.reduce_sum(nm.square(nm.layers.dense(x, hidden, name="dense")))
+        nm.optimizers.SGD(0.1).minimize(loss)
+        return loss, nm.rename_dimension(
+            nm.rename_dimension(x, "batch", "rows"), "embed", "columns"
+        )
+
+    mesh = nm.Mesh("x:2,y:2", "batch:x,embed:x,hidden:y,columns:x")
+    step, x = mesh.compile(fn), nm.tensor(normal(7, 6), "batch embed")
+    reported = Counter()
+    for each in cost(step.report(x), "v5e").collectives:
+        reported[each.kind, each.axes] += each.times * each.bytes
+
+    moved, run_collective = Counter(), executor.run_collective
+
+    def counted(processors, op, slices):
+        def count(given, received):
+            moved[op.kind, op.axes] += max(given.numpy().nbytes, received.numpy().nbytes)
+
+        results = run_collective(processors, op, slices)
+        with tf.control_dependencies([tf.py_function(count, [slices[0], results[0]], [])]):
+            return [tf.identity(each) for each in results]
+
+    monkeypatch.setattr(executor, "run_collective", counted)
+    step(x)
+    assert moved == reported and len({kind for kind, _ in moved}) == 5
+
+
+def test_the_figures_of_a_data_parallel_step_by_hand():
+    step, x = mlp(batch=4096, embed=1024, hidden=2048)
+    report = nm.Mesh("data:16", "batch:data").compile(step).report(x)
+    found = cost(report, topology("v5e", physical_shape=[16, 1, 1]))
+    kernel = 4 * 1024 * 2048
+    # Two products forwards and three backwards: the input needs no gradient.
+    assert found.flops == 5 * 2 * 256 * 1024 * 2048
+    assert (found.weight_bytes, found.state_bytes) == (2 * kernel, 2 * kernel + 4)
+    assert found.peak_bytes == report.peak_bytes
+    (gradients,) = (each for each in found.collectives if each.bytes == kernel)
+    assert gradients[:3] == ("all_reduce", ("data",), 2)
+    assert gradients.seconds == pytest.approx(2 * (8e-6 + kernel * 15 / 16 / 90e9))
+    assert found.compute_seconds > found.flops / 197e12
+    assert found.communication_seconds == pytest.approx(
+        sum(map(found.seconds_of, report.collectives))
+    )
+    assert found.layers["layer_0"].weights == 2 * kernel
+
+
+@pytest.mark.parametrize(
+    ("shape", "on", "transfer", "seconds"),
+    [
+        # A line has half the bandwidth of a ring, and a cube with wrap-around three times as much.
+        ("x:8", "v5e:8x1", ("all_gather", "x"), 7 / 8 / 45e9),
+        ("x:64", "v4:4x4x4", ("reduce_scatter", "x"), 63 / 64 / 270e9),
+        ("x:16", "v5e:16x1", ("all_to_all", "x"), 4 / 90e9),
+        ("x:4,y:8", "h100:4x8", ("all_gather", "xy"), 7 / 8 / 450e9 + 3 / 4 / 8 / 50e9),
+        ("x:32", "h100:4x8", ("all_to_all", "x"), 3 / 4 / 50e9),
+        ("x:16", "v5e:16x1", ("collective_permute", "x"), 1 / 45e9),
+    ],
+)
+def test_the_time_of_a_large_collective(shape, on, transfer, seconds):
+    report = nm.Mesh(shape).compile(lambda: None).report()
+    kind, axes = transfer
+    found = cost(report, Placement(shape, on)).seconds_of(Transfer(kind, tuple(axes), 10**15, 1))
+    assert found == pytest.approx(10**15 * seconds)
+
+
+@pytest.mark.parametrize(
+    ("problem", "layout"),
+    [
+        (transformer(8, 512, 128, layers=7), "batch:x,embed:x,heads:y,ff:y,length:y"),
+        (transformer(4, 8, 512, layers=7), "batch:x+y"),
+        (mlp(4096, 64, 256, layers=20), "batch:x,hidden:y"),
+        (mlp(8, 64, 256, layers=20), "batch:x+y"),
+        (mlp(256, 64, 256, layers=20), ""),
+    ],
+)
+def test_three_layers_stand_for_many(problem, layout):
+    fn, x = problem
+    mesh = nm.Mesh("x:2,y:2", layout)
+    step = mesh.compile(fn)
+    graph = FoldedGraph(step.graph(x))
+    assert len(graph.nodes) < 0.8 * len(step.graph(x).nodes)
+    folded, whole = cost(Report(nm.Lowering(graph, mesh.layout)), "v4"), cost(step.report(x), "v4")
+    assert (folded.flops, folded.weight_bytes) == (whole.flops, whole.weight_bytes)
+    assert folded.peak_bytes == pytest.approx(whole.peak_bytes, rel=0.03)
+    assert folded.seconds == pytest.approx(whole.seconds, rel=0.02)
+    assert list(folded.layers) == list(whole.layers)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it asks glibc what is in use")
+def test_predicted_peak_memory_is_within_a_fifth_of_measured():
+    script = Path(__file__).parents[2] / "benchmarks" / "planner_memory.py"
+    run = f"import runpy; runpy.run_path({str(script)!r}, run_name='__main__')"
+    output = subprocess.check_output([sys.executable, "-c", run, "mlp"], text=True)
+    pairs = [tuple(map(float, pair)) for pair in re.findall(r"(\S+) MiB +(\S+) MiB", output)]
+    assert len(pairs) == 5
+    assert all(predicted == pytest.approx(measured, rel=0.2) for predicted, measured in pairs), (
+        output
+    )

@@ -1,4 +1,4 @@
-"""Compares the report's peak memory with the bytes that a training step takes from glibc's malloc.
+"""Compares the report's peak memory with the bytes that a call takes from glibc's malloc.
 
 Each processor has a CPU device of its own, and buffers are not pooled. The measured figure is the
 most that a sampling thread sees in use, less what remains once the variables are gone, divided by
@@ -35,6 +35,9 @@ CASES = [
     ("wide", "x:2", TENSOR),
     ("wide", "x:4", "batch:x,embed:x"),
     ("wide", "x:2,y:2", f"batch:y,{TENSOR},embed:y"),
+    ("decode", "x:1", ""),
+    ("decode", "x:2", "batch:x"),
+    ("decode", "x:2", TENSOR),
 ]
 
 
@@ -53,10 +56,14 @@ def bytes_in_use():
 
 
 def problem(name):
-    """A training step, and its argument."""
+    """A training step or a decoding loop, and its argument."""
     random = np.random.default_rng(0)
+    if name == "decode":
+        model = nm.models.Transformer(256, 256, 4, layers=3)
+        prompts = nm.tensor(random.integers(256, size=(128, 1)), "batch length", "int32")
+        return lambda ids: model.sample(ids, 48).ids, prompts
     if name == "mlp":
-        embed, hidden = nm.dims(embed=512, hidden=2048)
+        embed, hidden = nm.dims(embed=256, hidden=1024)
 
         def loss(x):
             for layer in range(3):
@@ -64,7 +71,7 @@ def problem(name):
                 x = nm.layers.dense(h, embed, name=f"layer_{layer}/out")
             return nm.reduce_mean(nm.square(x))
 
-        x = nm.tensor(random.normal(size=(1024, 512)), "batch embed", "float32")
+        x = nm.tensor(random.normal(size=(512, 256)), "batch embed", "float32")
     else:
         embed, batch, length = {"long": (128, 8, 256), "wide": (512, 4, 64)}[name]
         model = nm.models.Transformer(2048, embed, 4, ff=4 * embed, layers=3)
@@ -90,7 +97,7 @@ def measure(name, shape, layout):
         steps = pool.submit(lambda: [step(x) for _ in range(4)])
         while not steps.done():
             peak = max(peak, bytes_in_use())
-            time.sleep(2e-4)
+            time.sleep(2e-3)
     steps.result()
     for stored in mesh.variables.stored.values():
         for variable in stored.variables:

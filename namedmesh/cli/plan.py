@@ -46,7 +46,8 @@ def run(values: flags.FlagValues) -> None:
     if values.mesh_shape is not None:
         processors = processors or parse_mesh_shape(values.mesh_shape).size
     if values.topology is not None:
-        placement.topology(values.topology, processors or (None if ":" in values.topology else 1))
+        # Any hardware comes in eights, so this checks a bare name before the count is known.
+        placement.topology(values.topology, processors or (None if ":" in values.topology else 8))
     if values.memory_limit is not None:
         parse_bytes(values.memory_limit)
     path = _picture_path(values.picture)

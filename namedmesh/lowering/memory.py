@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from namedmesh.lowering.program import Instruction, Local, Loop, Program, Value
+from namedmesh.lowering.program import Instruction, Local, Loop, Program, Value, communicates
 from namedmesh.lowering.schedule import Stage, Stretch, schedule
 
 
@@ -40,8 +40,8 @@ class Timeline:
             for time, moment in enumerate(self.moments)
             for y in moment.outputs
         }
-        self._bodies = {
-            time: Timeline(schedule(loop.body), loop.body.results)
+        self._loops = {
+            time: (loop, Timeline(schedule(loop.body), loop.body.results))
             for time, (loop, _, _) in enumerate(self.moments)
             if isinstance(loop, Loop)
         }
@@ -58,18 +58,30 @@ class Timeline:
     def in_use(self) -> np.ndarray:
         """The bytes of all buffers at each moment, those inside a loop too."""
         total = self.alive(self.lives)
-        for time, body in self._bodies.items():
-            total[time] += body.in_use().max()
+        for time, (loop, body) in self._loops.items():
+            # The carried values take over the buffers that they start from. XLA also updates them
+            # in place, which a loop around several stretches cannot.
+            starts = {x for x in loop.inputs[: len(loop.outputs)] if x in self.lives}
+            total[time] -= sum(x.bytes for x in starts if self.lives[x][1] == time)
+            in_place = set() if communicates(loop) else body.lives.keys() & loop.body.results
+            total[time] += (body.in_use() - body.alive(in_place)).max()
         return total
 
-    def touched(self) -> np.ndarray:
-        """The bytes that local work reads and writes at each moment."""
+    def touched(self, stacks: Collection[Value] = (), iterations: int = 1) -> np.ndarray:
+        """The bytes that local work reads and writes at each moment.
+
+        Of `stacks`, which hold a slice for each of the `iterations`, only a contraction reads all.
+        """
         total = np.zeros(len(self.moments))
         for time, (each, inputs, outputs) in enumerate(self.moments):
-            if isinstance(each, Loop):
-                total[time] = self._bodies[time].touched().sum() * (each.limit or 1)
-            elif isinstance(each, Local) and outputs:
-                total[time] = sum(x.bytes for x in (*inputs, *outputs))
+            if isinstance(each, Local) and outputs:
+                total[time] = sum(
+                    x.bytes / (iterations if x in stacks and not each.flops else 1)
+                    for x in (*inputs, *outputs)
+                )
+        for time, (loop, body) in self._loops.items():
+            limit, ends = loop.limit or 1, (*loop.inputs, *loop.body.parameters, *loop.body.results)
+            total[time] = limit * body.touched({x for x in ends if limit in x.sizes}, limit).sum()
         return total
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from namedmesh.core.graph import Graph, Node
 from namedmesh.core.primitives import Identity
@@ -15,17 +15,26 @@ from namedmesh.placement.attribution import layers_of, needed_nodes
 _MIN_TWINS = 6
 
 
-class FoldedGraph(Graph):
-    """`whole` without most of its repeated layers. It has the costs of those left, but no meaning.
+class Fold(NamedTuple):
+    """Equal layers. The first of the `middle` stands for all of it; the ends have other neighbours."""
 
-    `stands_for` lists, for each layer that counts for several, all of them.
-    """
+    first: str
+    middle: list[str]
+    last: str
+
+    @property
+    def kept(self) -> tuple[str, str, str]:
+        return self.first, self.middle[0], self.last
+
+
+class FoldedGraph(Graph):
+    """`whole` without most of its repeated layers: it has the costs of the rest, but no meaning."""
 
     def __init__(self, whole: Graph) -> None:
         super().__init__()
         self._whole = whole
         self.layer_of = layers_of(whole)
-        self.stands_for: dict[str, list[str]] = {}
+        self.folds: list[Fold] = []
         nodes = needed_nodes(whole)
         by_layer: dict[str | None, list[Node]] = defaultdict(list)
         for node in nodes:
@@ -35,8 +44,7 @@ class FoldedGraph(Graph):
         # The same for the tensors that play one part in equal layers.
         parts: dict[Tensor, Hashable] = {}
         for twins in _equal_layers(by_layer):
-            # The first and the last meet other neighbours than the rest do, so both stay.
-            self.stands_for[twins[1]] = twins[1:-1]
+            self.folds.append(Fold(twins[0], twins[1:-1], twins[-1]))
             dropped.update(twins[2:-1])
             for layer in twins:
                 results = (y for node in by_layer[layer] for y in node.outputs)

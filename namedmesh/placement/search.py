@@ -25,6 +25,8 @@ from namedmesh.placement.topologies import Topology
 _SKETCHES_PER_ROUND = 800
 _LOWERED_NODES = 40_000
 _MIN_LOWERINGS, _MAX_LOWERINGS = 6, 300
+# The search ends early once so many of the best have no better neighbour.
+_MAX_STALLS = 4
 # Room for the error in the peak of a folded graph.
 _FOLDING_MARGIN = 1.03
 
@@ -44,7 +46,7 @@ class Search:
         self._sketch = Sketch(graph)
         self.space = Space(graph, self._sketch, mesh)
         self.graph = FoldedGraph(graph)
-        self._limit = limit / _FOLDING_MARGIN if self.graph.stands_for else limit
+        self._limit = limit / _FOLDING_MARGIN if self.graph.folds else limit
         self.costs: dict[Strategy, Cost] = {}
         self._sketches: dict[Strategy, Cost] = {}
         self._expanded: set[Strategy] = set()
@@ -128,7 +130,7 @@ class Search:
     def _polish(self, lowerings: int) -> None:
         """Lowers the neighbours of the best so far, and moves on as soon as one is better."""
         exhausted: set[Strategy] = set()
-        while len(self.costs) < lowerings and exhausted != self.costs.keys():
+        while len(self.costs) < lowerings and len(exhausted) < min(_MAX_STALLS, len(self.costs)):
             best = next(each for each in self.ranked() if each not in exhausted)
             near = dict.fromkeys([*self.space.steps(best), *self.space.leaps(best)])
             waiting = sorted((each for each in near if each not in self.costs), key=self._score)

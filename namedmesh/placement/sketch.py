@@ -55,6 +55,7 @@ class Sketch:
             (self.weights if graph.variables[name].trainable else self.state)[self._form(x)] += 1
         nodes = needed_nodes(graph)
         lives = self._add(nodes, 1) | dict.fromkeys(graph.parameters, (0, len(nodes)))
+        self.buffers = +self.buffers
         self._forms = list(dict.fromkeys(map(self._form, lives)))
         columns = {form: number for number, form in enumerate(self._forms)}
         changes = np.zeros((len(nodes) + 2, len(columns)))
@@ -116,10 +117,14 @@ class Sketch:
         """Counts the nodes, and returns the lives of the tensors that get a buffer."""
         buffered: set[Tensor] = set()
         for node in nodes:
-            bodies = [each for each in vars(node.op).values() if isinstance(each, Graph)]
+            bodies = [x for x in getattr(node.op, "__dict__", {}).values() if isinstance(x, Graph)]
             for body in bodies:
                 repeats = getattr(node.op, "limit", None) or 1
                 self._add(body.live_nodes(body.results), times * repeats)
+                for y in body.results:
+                    # An iteration writes only its own slice of a stack.
+                    if y.node and repeats in y.shape.sizes:
+                        self.buffers[self._form(y)] -= times * (repeats - 1)
             if bodies or self._add_op(node, times):
                 buffered.update(node.inputs, node.outputs)
             buffered.update(x for x in node.inputs if x.node and x.node.sweep < node.sweep)

@@ -79,6 +79,7 @@ class Space:
         self._weights = [name for name, _ in in_weights.most_common() if name not in slight]
         by_size = [name for name, _ in in_all.most_common()]
         self._data = [name for name in dict.fromkeys(fed + by_size) if name not in self._weights]
+        self._leading = {x.shape.names[0] for x in graph.parameters if x.shape} or set(self._data)
         derived = volumes(sketch.buffers + stored, derived=True)
         every = dict.fromkeys([*self._data[:_MAX_DATA_DIMS], *self._weights, *self._data, *derived])
         self._dims = list(every)[:_MAX_DIMS]
@@ -151,7 +152,7 @@ class Space:
         if any("expert" in name for name in role):
             return "expert"
         if len(data) == len(role):
-            return "data" if role[0] == self._data[0] else "sequence"
+            return "data" if role[0] in self._leading else "sequence"
         # Whoever has the precedence stays split in an op, and the other is gathered for it.
         if role[0] in data:
             return "fully sharded"

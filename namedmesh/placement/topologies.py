@@ -151,7 +151,7 @@ def _parsed(text: str) -> tuple[Hardware, tuple[int, ...] | None]:
 
 
 def _compact(hardware: Hardware, processors: int) -> tuple[int, ...]:
-    cores = min(hardware.cores, processors)
+    cores = hardware.cores if hardware.grid_rank else min(hardware.cores, processors)
     chips, stray = divmod(processors, cores)
     if stray:
         raise Error(

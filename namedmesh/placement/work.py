@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -11,10 +12,7 @@ import numpy as np
 from namedmesh.lowering.program import Block, Collective, Local, Value
 from namedmesh.lowering.report import Report
 from namedmesh.placement.attribution import UNATTRIBUTED, layers_of
-from namedmesh.placement.folding import FoldedGraph
-
-# A buffer that lives through this share of another layer is taken to be kept by each of them.
-_SAVED_SHARE = 0.25
+from namedmesh.placement.folding import Fold, FoldedGraph
 
 
 class Transfer(NamedTuple):
@@ -31,7 +29,7 @@ class Work:
     """`state` is the variables that are not trained; `activations` is all else at the peak."""
 
     flops: int = 0
-    touched_bytes: float = 0
+    touched_bytes: int = 0
     weights: int = 0
     state: int = 0
     activations: int = 0
@@ -61,7 +59,8 @@ class Ledger:
         self._report = report
         graph, program = report.lowering.graph, report.lowering.program
         self._layer_of = graph.layer_of if isinstance(graph, FoldedGraph) else layers_of(graph)
-        self._stands_for = graph.stands_for if isinstance(graph, FoldedGraph) else {}
+        folds = graph.folds if isinstance(graph, FoldedGraph) else []
+        self._stands_for = {fold.middle[0]: fold.middle for fold in folds}
         self._copies = {layer: len(twins) for layer, twins in self._stands_for.items()}
         self._layers: dict[str, Work] = defaultdict(Work)
         for name, value in program.variables.items():
@@ -77,8 +76,10 @@ class Ledger:
         )
         touched = report.timeline.touched()
         for layer, work in self._layers.items():
-            work.touched_bytes = touched[self._moments == layer].sum() * self._copies.get(layer, 1)
-        self.at_peak = self._alive_at_peak()
+            work.touched_bytes = int(touched[self._moments == layer].sum()) * self._copies.get(
+                layer, 1
+            )
+        self.at_peak = self._alive_at_peak(folds)
         for value, size in self.at_peak.items():
             self._layers[self._layer(value)].activations += size
 
@@ -95,10 +96,9 @@ class Ledger:
         found = {}
         for layer, work in self._layers.items():
             twins = self._stands_for.get(layer, [layer])
-            *amounts, transfers = vars(work).values()
-            shared = Counter({each: times // len(twins) for each, times in transfers.items()})
-            each = Work(*(amount // len(twins) for amount in amounts))
-            found.update(dict.fromkeys(twins, replace(each, transfers=shared)))
+            sizes = {name: n // len(twins) for name, n in vars(work).items() if name != "transfers"}
+            shared = Counter({each: times // len(twins) for each, times in work.transfers.items()})
+            found.update(dict.fromkeys(twins, Work(**sizes, transfers=shared)))
         order = dict.fromkeys([*self._layer_of.values(), UNATTRIBUTED])
         return {layer: found[layer] for layer in order if layer in found}
 
@@ -116,41 +116,26 @@ class Ledger:
                 elif isinstance(each, Collective):
                     work.transfers[Transfer(each.kind, each.axes, each.bytes, each.shift)] += times
 
-    def _alive_at_peak(self) -> dict[Value, int]:
+    def _alive_at_peak(self, folds: Sequence[Fold]) -> dict[Value, int]:
         timeline = self._report.timeline
-        in_use, copies = timeline.in_use(), dict[Value, int]()
-        for layer, count in self._copies.items():
-            saved = self._saved_by(layer)
-            copies.update(dict.fromkeys(saved, count))
-            # Halfway through the folded layers, memory lies between what it is at their ends.
-            in_use += (count - 1) * timeline.alive(saved) * self._outside(layer)
-        peak = int(in_use.argmax())
-        repeated = {layer for layer in self._copies if self._outside(layer)[peak]}
-        alive = {
-            x: x.bytes * (copies.get(x, 1) if self._layer(x) in repeated else 1)
-            for x, (first, last) in timeline.lives.items()
-            if first <= peak <= last
-        }
-        if (inner := int(in_use[peak]) - sum(alive.values())) and (
-            loop := timeline.moments[peak][0]
-        ):
-            alive[loop.outputs[0]] = alive.get(loop.outputs[0], 0) + inner
+        buffers: dict[str, list[Value]] = defaultdict(list)
+        for x in timeline.lives:
+            buffers[self._layer(x)].append(x)
+        in_use, unseen = timeline.in_use(), {}
+        for fold in folds:
+            # A layer that was left out holds what its twins hold while they wait.
+            first, middle, last = (timeline.alive(buffers[layer]) for layer in fold.kept)
+            first[self._moments == fold.first] = last[self._moments == fold.last] = np.inf
+            unseen[fold.middle[0]] = np.minimum.reduce([first, middle, last]) * (
+                len(fold.middle) - 1
+            )
+        peak = int((in_use + sum(unseen.values())).argmax())
+        alive = {x: x.bytes for x, (born, dies) in timeline.lives.items() if born <= peak <= dies}
+        if loop := timeline.moments[peak].instruction:
+            inside = int(in_use[peak]) - sum(alive.values())
+            alive[loop.outputs[0]] = alive.get(loop.outputs[0], 0) + inside
+        for layer, extra in unseen.items():
+            own = {x: alive[x] for x in buffers[layer] if alive.get(x)}
+            held = sum(own.values())
+            alive.update({x: size + int(extra[peak]) * size // held for x, size in own.items()})
         return alive | {x: x.bytes for x in self._report.lowering.program.arguments}
-
-    def _outside(self, layer: str) -> np.ndarray:
-        """Which moments lie in no run of the layer's own, short gaps in one counting as its own."""
-        own = np.flatnonzero(self._moments == layer)
-        outside = np.ones(len(self._moments), bool)
-        for run in np.split(own, np.flatnonzero(np.diff(own) > _SAVED_SHARE * len(own)) + 1):
-            if run.size:
-                outside[run[0] : run[-1] + 1] = False
-        return outside
-
-    def _saved_by(self, layer: str) -> list[Value]:
-        passed = np.cumsum(self._outside(layer))
-        enough = _SAVED_SHARE * np.count_nonzero(self._moments == layer)
-        return [
-            x
-            for x, (first, last) in self._report.timeline.lives.items()
-            if passed[last] - passed[first] >= enough and self._layer(x) == layer
-        ]

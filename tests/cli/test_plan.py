@@ -1,5 +1,6 @@
 import re
 import shlex
+import sys
 from xml.etree import ElementTree
 
 import gin
@@ -31,17 +32,12 @@ def command(monkeypatch, capsys):
 def trained_mesh(command, monkeypatch, tmp_path):
     """The mesh that `train` would run its first step on."""
 
-    class Started(Exception):
-        pass
-
-    def stop(step, *_):
-        raise Started(step.mesh)
-
     def run(*arguments):
-        monkeypatch.setattr(loop, "_run_steps", stop)
-        with pytest.raises(Started) as started:
+        meshes = []
+        monkeypatch.setattr(loop, "_run_steps", lambda step, *_: sys.exit(meshes.append(step.mesh)))
+        with pytest.raises(SystemExit):
             command("train", f"--model_dir={tmp_path}", *SMALL, *arguments)
-        return started.value.args[0]
+        return meshes[0]
 
     return run
 

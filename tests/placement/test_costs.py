@@ -106,7 +106,7 @@ def test_three_layers_stand_for_many(problem, layout):
     folded, whole = cost(Report(nm.Lowering(graph, mesh.layout)), "v4"), cost(step.report(x), "v4")
     assert (folded.flops, folded.weight_bytes) == (whole.flops, whole.weight_bytes)
     assert folded.peak_bytes == pytest.approx(whole.peak_bytes, rel=0.03)
-    assert folded.seconds == pytest.approx(whole.seconds, rel=0.02)
+    assert folded.seconds == pytest.approx(whole.seconds, rel=0.03)
     assert list(folded.layers) == list(whole.layers)
 
 

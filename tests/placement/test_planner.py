@@ -133,10 +133,10 @@ def test_a_mesh_orders_its_devices():
     assert [int(name[-1]) for name in mesh.devices] == [0, 0, 2, 2, 1, 1, 3, 3]
     x = normal(4, 8)
     doubled, total = mesh.compile(lambda x: (x + x, nm.reduce_sum(x)))(nm.tensor(x, "batch embed"))
-    assert [part.device for part in doubled.data.values] == [
-        tf.DeviceSpec.from_string("/job:localhost/replica:0/task:0" + name).to_string()
-        for name in mesh.devices
-    ]
+    mesh.variables["doubled"] = doubled
+    slices = mesh.variables["doubled"].data.values
+    assert [int(part.backing_device[-1]) for part in slices] == [0, 0, 2, 2, 1, 1, 3, 3]
+    close(slices[2], 2 * x[:2, 4:6])
     close(doubled, 2 * x)
     close(total, x.sum())
     assert nm.Mesh("x:4", topology="v5e:2x2").logical_to_physical == [0, 1, 3, 2]

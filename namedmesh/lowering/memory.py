@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from namedmesh.lowering.program import Instruction, Local, Loop, Program, Value, communicates
+from namedmesh.lowering.program import Instruction, Local, Loop, Program, Value
 from namedmesh.lowering.schedule import Stage, Stretch, schedule
 
 
@@ -59,12 +59,10 @@ class Timeline:
         """The bytes of all buffers at each moment, those inside a loop too."""
         total = self.alive(self.lives)
         for time, (loop, body) in self._loops.items():
-            # The carried values take over the buffers that they start from. XLA also updates them
-            # in place, which a loop around several stretches cannot.
+            # Carried values take over the buffers they start from, but the body makes new ones.
             starts = {x for x in loop.inputs[: len(loop.outputs)] if x in self.lives}
+            total[time] += body.in_use().max()
             total[time] -= sum(x.bytes for x in starts if self.lives[x][1] == time)
-            in_place = set() if communicates(loop) else body.lives.keys() & loop.body.results
-            total[time] += (body.in_use() - body.alive(in_place)).max()
         return total
 
     def touched(self, stacks: Collection[Value] = (), iterations: int = 1) -> np.ndarray:

@@ -71,10 +71,13 @@ class Placement:
 
     def mean_hops(self, traffic: Mapping[str, float] | None = None) -> float:
         """Between ring neighbours, weighted by the bytes that each axis carries."""
-        weights = traffic_shares(self.mesh_shape.names, traffic)
-        chips = (self.topology.chips(self.rings(axis)) for axis in self.mesh_shape.names)
-        hops = (self.topology.hops(np.roll(each, -1, 1) - each).mean() for each in chips)
-        return float(sum(weight * mean for weight, mean in zip(weights, hops, strict=True)))
+        return float(np.dot(traffic_shares(self.mesh_shape.names, traffic), self._hops))
+
+    @functools.cached_property
+    def _hops(self) -> list[float]:
+        chips = self.topology.chips(self._order.reshape(self.mesh_shape.sizes))
+        moves = (np.roll(chips, -1, axis) - chips for axis in range(len(self.mesh_shape)))
+        return [float(self.topology.hops(each).mean()) for each in moves]
 
     def __repr__(self) -> str:
         axes = ", ".join(

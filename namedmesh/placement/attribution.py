@@ -22,12 +22,13 @@ def layers_of(graph: Graph) -> dict[Tensor, str]:
         if owner := _owner(graph, name):
             rank_of[x] = ranks.setdefault(_layer_name(owner), len(ranks))
     nodes = needed_nodes(graph)
+    _add_updates(graph, nodes, rank_of)
     for node in nodes:
         inputs = [x for x in node.inputs if x in rank_of]
         # A later pass is where its saved values and variables are, or else as far as it has got.
         kept = [x for x in inputs if node.sweep and (x.node is None or x.node.sweep < node.sweep)]
         furthest = min if node.sweep % 2 and not kept else max
-        if inputs:
+        if inputs and node.outputs[0] not in rank_of:
             rank_of.update(
                 dict.fromkeys(node.outputs, furthest(map(rank_of.__getitem__, kept or inputs)))
             )
@@ -39,6 +40,18 @@ def layers_of(graph: Graph) -> dict[Tensor, str]:
                     rank_of.setdefault(x, rank_of[y])
     names = list(ranks)
     return {x: names[rank] for x, rank in rank_of.items()}
+
+
+def _add_updates(graph: Graph, nodes: list[Node], rank_of: dict[Tensor, int]) -> None:
+    """A gradient, and all else of its shape on the way to a new value, goes with the variable."""
+    for name in graph.assigned:
+        if graph.entry_values[name] in rank_of:
+            rank_of.setdefault(graph.values[name], rank_of[graph.entry_values[name]])
+    for node in reversed(nodes):
+        y = node.outputs[0]
+        for x in node.inputs if y in rank_of and y.shape else ():
+            if x.node and x.node.sweep and x.shape.same_dims(y.shape):
+                rank_of.setdefault(x, rank_of[y])
 
 
 def _owner(graph: Graph, name: str) -> str | None:

@@ -34,8 +34,10 @@ def place(
     shape = parse_mesh_shape(mesh_shape)
     machine = topologies.topology(topology, shape.size)
     boxes = nested_boxes(shape, machine, traffic_shares(shape.names, traffic))
-    others = (Placement(shape, machine, order) for order in _plain_orders(machine))
-    return min([boxes, *others], key=lambda each: round(each.mean_hops(traffic), 12))
+    return min(
+        [boxes, *_plain_placements(shape, machine)],
+        key=lambda each: round(each.mean_hops(traffic), 12),
+    )
 
 
 def nested_boxes(shape: Shape, topology: Topology, weights: Sequence[float]) -> Placement:
@@ -82,6 +84,11 @@ def _walks_and_moves(box: Extents) -> list[tuple[np.ndarray, np.ndarray, np.ndar
         distinct, counts = np.unique(steps, return_counts=True)
         found.append((walk, np.column_stack(np.unravel_index(distinct, box)), counts))
     return found
+
+
+@functools.lru_cache(maxsize=64)
+def _plain_placements(shape: Shape, topology: Topology) -> list[Placement]:
+    return [Placement(shape, topology, order) for order in _plain_orders(topology)]
 
 
 @functools.lru_cache(maxsize=2)

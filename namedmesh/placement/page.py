@@ -22,7 +22,7 @@ _WIDTH, _MARGIN = 1080, 24
 _INK, _FAINT = "#1c2430", "#5d6877"
 _AXIS_HUES = (0.58, 0.07, 0.46, 0.78, 0.95, 0.14)
 _MEMORY_COLOURS = {"weights": "#39465a", "state": "#8792a3", "activations": "#c9cfd8"}
-_MAX_CELL, _MIN_PANEL = 36, 264
+_MAX_CELL, _MIN_PANEL = 28, 264
 # Beyond these, more would only be ink.
 _MAX_PROCESSORS, _MAX_BARS = 9000, 100
 
@@ -177,7 +177,10 @@ def _draw_layers(canvas: _Canvas, layers: Mapping[str, Work], hues: Mapping[str,
         memory = [getattr(work, part) for part in _MEMORY_COLOURS]
         return memory, [work.traffic().get(axis, 0) for axis in hues]
 
-    runs = [list(names) for _, names in itertools.groupby(layers, key=figures)]
+    def printed(name: str) -> list[str]:
+        return [bytes_text(sum(part)) for part in figures(name)]
+
+    runs = [list(names) for _, names in itertools.groupby(layers, key=printed)]
     canvas.y += 16
     canvas.paragraph("By layer, on one processor", 15, font_weight="bold")
     top, shown = canvas.y + 22, runs[:_MAX_BARS]

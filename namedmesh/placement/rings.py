@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -27,9 +28,10 @@ def checked_sizes(given: Any, what: str, lengths: Sequence[int] = ()) -> tuple[i
     return sizes
 
 
-def divisors(number: int) -> list[int]:
+@functools.lru_cache(maxsize=1024)
+def divisors(number: int) -> tuple[int, ...]:
     small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
-    return sorted({*small, *(number // each for each in small)})
+    return tuple(sorted({*small, *(number // each for each in small)}))
 
 
 def factorings(number: int, bounds: Sequence[int]) -> Iterator[tuple[int, ...]]:

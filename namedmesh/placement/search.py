@@ -12,6 +12,7 @@ from namedmesh.core.dimensions import Shape
 from namedmesh.core.graph import Graph
 from namedmesh.lowering.layout import Layout
 from namedmesh.lowering.lowering import Lowering
+from namedmesh.lowering.program import Local
 from namedmesh.lowering.report import Report
 from namedmesh.placement.assignment import Placement
 from namedmesh.placement.automatic import nested_boxes
@@ -23,8 +24,9 @@ from namedmesh.placement.topologies import Topology
 
 # The work of a search is counted, not timed, so that it gives the same answer on every machine.
 _SKETCHES_PER_ROUND = 800
-_LOWERED_NODES = 40_000
-_MIN_LOWERINGS, _MAX_LOWERINGS = 6, 300
+_INSTRUCTIONS, _MIN_LOWERINGS = 70_000, 6
+# What a lowering takes, in the time of one instruction: for a contraction, a processor, and at all.
+_CONTRACTION_WEIGHT, _PROCESSOR_WEIGHT, _FIXED_WEIGHT = 40, 0.1, 50
 # The search ends early once so many of the best have no better neighbour.
 _MAX_STALLS = 4
 # Room for the error in the peak of a folded graph.
@@ -53,13 +55,12 @@ class Search:
         # Lowered activations over sketched ones, among the strategies that matter.
         self._scale = 1.0
         self._rough_placement = functools.cache(self._placed_by_rank)
+        self._spent = 0.0
 
-        affordable = _LOWERED_NODES // max(1, len(self.graph.nodes))
-        lowerings = effort * min(max(affordable, _MIN_LOWERINGS), _MAX_LOWERINGS)
-        for _ in range(2):
+        for share in (1 / 3, 2 / 3):
             self._explore()
-            self._lower_shortlist(max(1, int(lowerings / 3)))
-        self._polish(int(lowerings))
+            self._lower_shortlist(share)
+        self._polish()
 
     def ranked(self) -> list[Strategy]:
         return sorted(self.costs, key=self._score)
@@ -97,6 +98,11 @@ class Search:
         shape = Layout([(f"axis{rank}", size) for rank, size in enumerate(sizes)]).mesh_shape
         return nested_boxes(shape, self._topology, [4.0**-rank for rank in range(len(sizes))])
 
+    def _within(self, share: float) -> bool:
+        """Whether less than this share of the lowerings has been done."""
+        share *= self._effort
+        return self._spent < share * _INSTRUCTIONS or len(self.costs) < share * _MIN_LOWERINGS
+
     def _explore(self) -> None:
         """Best first, by leaps."""
         self._sketched(self.space.start)
@@ -110,7 +116,7 @@ class Search:
                 if other not in self._sketches:
                     heapq.heappush(queue, (self._score(other), other))
 
-    def _lower_shortlist(self, count: int) -> None:
+    def _lower_shortlist(self, share: float) -> None:
         """The best of each kind of mesh goes before the second best of any."""
         waiting = sorted(
             (each for each in self._sketches if each not in self.costs), key=self._score
@@ -118,24 +124,25 @@ class Search:
         leaders: dict[object, Strategy] = {}
         for each in self._distinct(waiting):
             leaders.setdefault((each.sizes, self.space.description(each)), each)
-        shortlist = list(dict.fromkeys([*leaders.values(), *waiting]))[:count]
-        for each in shortlist:
+        ratios = []
+        for each in dict.fromkeys([*leaders.values(), *waiting]):
+            if not self._within(share):
+                break
             self._lower(each)
-        ratios = [
-            self.costs[each].activation_bytes / max(1, self._sketches[each].activation_bytes)
-            for each in shortlist[:3]
-        ]
-        self._scale = statistics.median(ratios or [self._scale])
+            ratios.append(
+                self.costs[each].activation_bytes / max(1, self._sketches[each].activation_bytes)
+            )
+        self._scale = statistics.median(ratios[:3] or [self._scale])
 
-    def _polish(self, lowerings: int) -> None:
+    def _polish(self) -> None:
         """Lowers the neighbours of the best so far, and moves on as soon as one is better."""
         exhausted: set[Strategy] = set()
-        while len(self.costs) < lowerings and len(exhausted) < min(_MAX_STALLS, len(self.costs)):
+        while self._within(1) and len(exhausted) < min(_MAX_STALLS, len(self.costs)):
             best = next(each for each in self.ranked() if each not in exhausted)
             near = dict.fromkeys([*self.space.steps(best), *self.space.leaps(best)])
             waiting = sorted((each for each in near if each not in self.costs), key=self._score)
             for each in dict.fromkeys([*self._distinct(waiting), *waiting]):
-                if len(self.costs) >= lowerings:
+                if not self._within(1):
                     return
                 self._lower(each)
                 if self._score(each) < self._score(best):
@@ -156,6 +163,11 @@ class Search:
                 yield strategy
 
     def _lower(self, strategy: Strategy) -> None:
-        self.costs[strategy] = cost(self.report(self.graph, self.space.layout(strategy)), self._on)
+        report = self.report(self.graph, self.space.layout(strategy))
+        self.costs[strategy] = cost(report, self._on)
+        self._spent += _FIXED_WEIGHT + _PROCESSOR_WEIGHT * self._topology.processors
+        for each, _ in report.lowering.program.block.walk():
+            self._spent += _CONTRACTION_WEIGHT if isinstance(each, Local) and each.flops else 1
+        del report
         # A lowering is full of cycles. With the collector off, only such young objects are scanned.
         gc.collect(0)

@@ -106,7 +106,7 @@ class Space:
         for at, (size, own) in enumerate(axes):
             for role in self._roles:
                 yield from self._assembled([*axes[:at], (size, role), *axes[at + 1 :]])
-            factors = divisors(size)[1:] if self._given is None else []
+            factors = divisors(size)[1:] if self._given is None else ()
             for factor in factors:
                 rest = [*axes[:at], (size // factor, own), *axes[at + 1 :]]
                 for to in set(range(len(axes))) - {at}:

@@ -65,7 +65,14 @@ def test_the_figures_of_a_data_parallel_step_by_hand():
     assert found.communication_seconds == pytest.approx(
         sum(map(found.seconds_of, report.collectives))
     )
-    assert found.layers["layer_0"].weights == 2 * kernel
+
+
+def test_each_layer_has_its_own_weights_and_gradients():
+    step, x = mlp(batch=64, embed=16, hidden=32, layers=3)
+    layers = cost(nm.Mesh("x:4", "batch:x").compile(step).report(x), "v4").layers
+    for name in ("layer_0", "layer_1", "layer_2"):
+        assert layers[name].weights == layers[name].state == 2 * 4 * 16 * 32
+        assert layers[name].transfers[Transfer("all_reduce", ("x",), 4 * 16 * 32)] == 2
 
 
 @pytest.mark.parametrize(

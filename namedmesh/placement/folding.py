@@ -16,7 +16,7 @@ _MIN_TWINS = 6
 
 
 class Fold(NamedTuple):
-    """Equal layers. The first of the `middle` stands for all of it; the ends have other neighbours."""
+    """Equal layers. The first of `middle` stands for all of it. The ends meet other layers."""
 
     first: str
     middle: list[str]

@@ -35,6 +35,9 @@ CASES = [
     ("wide", "x:2", TENSOR),
     ("wide", "x:4", "batch:x,embed:x"),
     ("wide", "x:2,y:2", f"batch:y,{TENSOR},embed:y"),
+    ("scan", "x:1", ""),
+    ("scan", "x:2", "hidden:x"),
+    ("scan", "x:4", "batch:x,embed:x"),
     ("decode", "x:1", ""),
     ("decode", "x:2", "batch:x"),
     ("decode", "x:2", TENSOR),
@@ -62,13 +65,19 @@ def problem(name):
         model = nm.models.Transformer(256, 256, 4, layers=3)
         prompts = nm.tensor(random.integers(256, size=(128, 1)), "batch length", "int32")
         return lambda ids: model.sample(ids, 48).ids, prompts
-    if name == "mlp":
-        embed, hidden = nm.dims(embed=256, hidden=1024)
+    if name in ("mlp", "scan"):
+        embed, hidden, layers = nm.dims(embed=256, hidden=1024, layers=6)
+
+        def block(x, name):
+            h = nm.relu(nm.layers.dense(x, hidden, name=f"{name}/in"))
+            return nm.layers.dense(h, embed, name=f"{name}/out"), None
 
         def loss(x):
-            for layer in range(3):
-                h = nm.relu(nm.layers.dense(x, hidden, name=f"layer_{layer}/in"))
-                x = nm.layers.dense(h, embed, name=f"layer_{layer}/out")
+            if name == "scan":
+                x, _ = nm.scan(lambda x, _: block(x, "all"), x, None, layers, stack_variables=True)
+            else:
+                for layer in range(3):
+                    x, _ = block(x, f"layer_{layer}")
             return nm.reduce_mean(nm.square(x))
 
         x = nm.tensor(random.normal(size=(512, 256)), "batch embed", "float32")
@@ -96,8 +105,10 @@ def measure(name, shape, layout):
     with ThreadPoolExecutor(1) as pool:
         steps = pool.submit(lambda: [step(x) for _ in range(4)])
         while not steps.done():
+            start = time.perf_counter()
             peak = max(peak, bytes_in_use())
-            time.sleep(2e-3)
+            # Counting locks the heap, so the step needs its turn.
+            time.sleep(time.perf_counter() - start)
     steps.result()
     for stored in mesh.variables.stored.values():
         for variable in stored.variables:

@@ -60,7 +60,9 @@ def _remedies(cost: Cost, limit: float) -> list[str]:
             f"activations {factor} times smaller: a smaller batch, or shorter sequences"
         )
     if cost.activation_bytes > held:
-        remedies.append("bfloat16 for any float32 activations")
+        remedies.append(
+            "nm.recompute_grad around each layer, and bfloat16 activations, if not in use"
+        )
     if cost.state_bytes > limit / 10:
         remedies.append(f"an optimizer with less state than {bytes_text(cost.state_bytes)}")
     return remedies

@@ -25,13 +25,12 @@ def layers_of(graph: Graph) -> dict[Tensor, str]:
     _add_updates(graph, nodes, rank_of)
     for node in nodes:
         inputs = [x for x in node.inputs if x in rank_of]
-        # A later pass is where its saved values and variables are, or else as far as it has got.
-        kept = [x for x in inputs if node.sweep and (x.node is None or x.node.sweep < node.sweep)]
-        furthest = min if node.sweep % 2 and not kept else max
-        if inputs and node.outputs[0] not in rank_of:
-            rank_of.update(
-                dict.fromkeys(node.outputs, furthest(map(rank_of.__getitem__, kept or inputs)))
-            )
+        if inputs:
+            # Work is at its latest variable or forward value, or else as far back as it has got.
+            saved = [x for x in inputs if x.node is None or not x.node.sweep]
+            rank = (max if saved else min)(rank_of[x] for x in saved or inputs)
+            for y in node.outputs:
+                rank_of.setdefault(y, rank)
     for node in reversed(nodes):
         # What depends on no variable, such as a mask, goes with its user.
         for y in filter(rank_of.__contains__, node.outputs):

@@ -61,7 +61,8 @@ class FoldedGraph(Graph):
             n: x for n, x in entries.items() if self.layer_of.get(x) not in dropped
         }
         self.assigned = {name: None for name in whole.assigned if name in self.entry_values}
-        self._missing = {x for x, layer in self.layer_of.items() if layer in dropped}
+        self._missing = {y for layer in dropped for node in by_layer[layer] for y in node.outputs}
+        self._missing.update(x for name, x in entries.items() if name not in self.entry_values)
         self._parts = parts
         self._latest: dict[Hashable, Tensor] = {}
         for node in nodes:
@@ -98,4 +99,4 @@ def _equal_layers(by_layer: Mapping[str | None, list[Node]]) -> list[list[str]]:
 
 def _signature(node: Node) -> tuple[Any, ...]:
     tensors = tuple((x.shape.names, x.shape.sizes, x.dtype) for x in (*node.inputs, *node.outputs))
-    return type(node.op), node.location, node.sweep, tensors
+    return type(node.op), node.location, tensors

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from namedmesh.core.dimensions import Dimension
+from namedmesh.core.functions import Function
 from namedmesh.core.graph import Graph, Node
 from namedmesh.core.sharding import Splits, axes_of, local_sizes
 from namedmesh.core.tensor import Tensor
@@ -37,6 +38,14 @@ class Meeting(NamedTuple):
     contracts: bool
 
 
+class Step(NamedTuple):
+    """A node, how often it runs, and the results of the functions that it calls."""
+
+    node: Node
+    times: int
+    results: list[Tensor]
+
+
 class Sketch:
     """A graph boiled down to counts of its few distinct tensors and ops.
 
@@ -53,15 +62,14 @@ class Sketch:
         self._renames: Counter[tuple[Form, Form, tuple[tuple[str, str], ...]]] = Counter()
         for name, x in graph.entry_values.items():
             (self.weights if graph.variables[name].trainable else self.state)[self._form(x)] += 1
-        nodes = needed_nodes(graph)
-        lives = self._add(nodes, 1) | dict.fromkeys(graph.parameters, (0, len(nodes)))
-        self.buffers = +self.buffers
-        self._forms = list(dict.fromkeys(map(self._form, lives)))
+        steps = list(_flattened(needed_nodes(graph), 1))
+        lives = [*self._add(steps), *((self._form(x), 0, len(steps)) for x in graph.parameters)]
+        self._forms = list(dict.fromkeys(form for form, _, _ in lives))
         columns = {form: number for number, form in enumerate(self._forms)}
-        changes = np.zeros((len(nodes) + 2, len(columns)))
-        for x, (first, last) in lives.items():
-            changes[first, columns[self._form(x)]] += 1
-            changes[last + 1, columns[self._form(x)]] -= 1
+        changes = np.zeros((len(steps) + 2, len(columns)))
+        for form, first, last in lives:
+            changes[first, columns[form]] += 1
+            changes[last + 1, columns[form]] -= 1
         # How many of each form are alive, at the moments before any is freed.
         self._alive = changes.cumsum(axis=0)[:-1][(changes[1:] < 0).any(axis=1)]
 
@@ -113,29 +121,22 @@ class Sketch:
             self._numbers[key] = self._shape(x.shape)
         return Form(self._numbers[key], x.dtype.size)
 
-    def _add(self, nodes: Sequence[Node], times: int) -> dict[Tensor, tuple[int, int]]:
-        """Counts the nodes, and returns the lives of the tensors that get a buffer."""
+    def _add(self, steps: Sequence[Step]) -> list[tuple[Form, int, int]]:
+        """Counts the ops, and returns the first and last step of each tensor that gets a buffer."""
         buffered: set[Tensor] = set()
-        for node in nodes:
-            bodies = [x for x in getattr(node.op, "__dict__", {}).values() if isinstance(x, Graph)]
-            for body in bodies:
-                repeats = getattr(node.op, "limit", None) or 1
-                self._add(body.live_nodes(body.results), times * repeats)
-                for y in body.results:
-                    # An iteration writes only its own slice of a stack.
-                    if y.node and repeats in y.shape.sizes:
-                        self.buffers[self._form(y)] -= times * (repeats - 1)
-            if bodies or self._add_op(node, times):
-                buffered.update(node.inputs, node.outputs)
+        for node, times, results in steps:
+            if results or self._add_op(node, times):
+                buffered.update(node.inputs, node.outputs, results)
             buffered.update(x for x in node.inputs if x.node and x.node.sweep < node.sweep)
-        lives, last_use = {}, dict[Tensor, int]()
-        for time, node in reversed(list(enumerate(nodes))):
+        lives, last_use = [], dict[Tensor, int]()
+        for time, (node, times, results) in reversed(list(enumerate(steps))):
             for y in node.outputs:
-                end = last_use.get(y, len(nodes) if y in buffered else time)
+                end = last_use.pop(y, time if results or y not in buffered else len(steps))
                 if y in buffered:
-                    lives[y] = time, end
-                    self.buffers[self._form(y)] += times
-                for x in node.inputs:
+                    lives.append((self._form(y), time, end))
+                    # An iteration writes only its own slice of a stack.
+                    self.buffers[self._form(y)] += 1 if times in y.shape.sizes else times
+                for x in (*node.inputs, *results):
                     last_use[x] = max(last_use.get(x, 0), time if y in buffered else end)
         return lives
 
@@ -159,6 +160,16 @@ class Sketch:
         shape = self._shape(dim for dim in dims.values() if dim.name not in node.op.whole)
         self._meetings[Meeting(shape, inputs, output, contracts)] += times
         return bool(summed or node.op.whole)
+
+
+def _flattened(nodes: Sequence[Node], times: int) -> Iterator[Step]:
+    """Each node, after those of the functions that it holds."""
+    for node in nodes:
+        bodies = [x for x in getattr(node.op, "__dict__", {}).values() if isinstance(x, Function)]
+        repeats = getattr(node.op, "limit", None) or 1
+        for body in bodies:
+            yield from _flattened(body.graph.live_nodes(body.results), times * repeats)
+        yield Step(node, times, [y for body in bodies for y in body.results])
 
 
 def _moves(have: Splits, want: Splits, pending: Sequence[str], size: int) -> list[Transfer]:

@@ -123,12 +123,13 @@ class Ledger:
             buffers[self._layer(x)].append(x)
         in_use, unseen = timeline.in_use(), {}
         for fold in folds:
-            # A layer that was left out holds what its twins hold while they wait.
+            # A layer that was left out holds what the middle one does, as far as a twin that is
+            # waiting holds as much: the rest is passing between neighbours, or scratch.
             first, middle, last = (timeline.alive(buffers[layer]) for layer in fold.kept)
-            first[self._moments == fold.first] = last[self._moments == fold.last] = np.inf
-            unseen[fold.middle[0]] = np.minimum.reduce([first, middle, last]) * (
-                len(fold.middle) - 1
-            )
+            working = [self._moments == layer for layer in fold.kept]
+            waiting = [last, np.minimum(first, last), first]
+            each = np.minimum(middle, np.select(working, waiting, np.maximum(first, last)))
+            unseen[fold.middle[0]] = each * (len(fold.middle) - 1)
         peak = int((in_use + sum(unseen.values())).argmax())
         alive = {x: x.bytes for x, (born, dies) in timeline.lives.items() if born <= peak <= dies}
         if loop := timeline.moments[peak].instruction:

@@ -1,14 +1,24 @@
 import namedmesh as nm
 
 
-def mlp(batch, embed, hidden, layers=1):
+def mlp(batch, embed, hidden, layers=1, stacking="plain"):
     """A training step, and a placeholder for its argument."""
-    batch, embed, hidden = nm.dims(batch=batch, embed=embed, hidden=hidden)
+    batch, embed, hidden, depth = nm.dims(batch=batch, embed=embed, hidden=hidden, layers=layers)
+
+    def block(x, name):
+        h = nm.relu(nm.layers.dense(x, hidden, use_bias=False, name=f"{name}/in"))
+        return nm.layers.dense(h, embed, use_bias=False, name=f"{name}/out")
 
     def step(x):
-        for layer in range(layers):
-            h = nm.relu(nm.layers.dense(x, hidden, use_bias=False, name=f"layer_{layer}/in"))
-            x = nm.layers.dense(h, embed, use_bias=False, name=f"layer_{layer}/out")
+        if stacking == "scan":
+            x, _ = nm.scan(
+                lambda x, _: (block(x, "all"), None), x, None, depth, stack_variables=True
+            )
+        else:
+            for layer in range(layers):
+                x = (block if stacking == "plain" else nm.recompute_grad(block))(
+                    x, f"layer_{layer}"
+                )
         loss = nm.reduce_mean(nm.square(x))
         nm.optimizers.SGD(0.1, momentum=0.9).minimize(loss)
         return loss

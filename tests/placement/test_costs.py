@@ -102,6 +102,7 @@ def test_the_time_of_a_large_collective(shape, on, transfer, seconds):
         (mlp(4096, 64, 256, layers=20), "batch:x,hidden:y"),
         (mlp(8, 64, 256, layers=20), "batch:x+y"),
         (mlp(256, 64, 256, layers=20), ""),
+        (mlp(4096, 64, 256, layers=20, stacking="recomputed"), "batch:x+y,embed:x"),
     ],
 )
 def test_three_layers_stand_for_many(problem, layout):

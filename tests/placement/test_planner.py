@@ -66,6 +66,18 @@ def test_a_large_model_is_planned_without_its_weights(monkeypatch):
     assert sorted(best.logical_to_physical) == list(range(512))
 
 
+def test_layers_inside_loops_and_functions_are_planned_as_well_as_by_hand():
+    by_hand = []
+    for stacking in ("scan", "recomputed"):
+        step, x = mlp(2**17, 2**13, 2**15, layers=12, stacking=stacking)
+        report = nm.Mesh("x:32,y:4", "batch:x,embed:x,hidden:y").compile(step).report(x)
+        by_hand.append(nm.placement.cost(report, "v4"))
+        best = plan(step, x, topology="v4:4x4x8", effort=0.1)[0]
+        assert best.cost.seconds <= by_hand[-1].seconds
+    # Both compute each layer twice, and an iteration reads only its own slice of a stack.
+    assert by_hand[0].compute_seconds == pytest.approx(by_hand[1].compute_seconds, rel=0.1)
+
+
 def test_a_decoding_loop_can_be_planned():
     model = nm.models.Transformer(64, 512, 4, layers=1)
     prompts = nm.placeholder(nm.dims(batch=4096, length=1), "int32")

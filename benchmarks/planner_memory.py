@@ -103,12 +103,11 @@ def measure(name, shape, layout):
     gc.collect()
     peak = 0
     with ThreadPoolExecutor(1) as pool:
-        steps = pool.submit(lambda: [step(x) for _ in range(4)])
+        steps = pool.submit(lambda: [step(x) for _ in range(2)])
         while not steps.done():
-            start = time.perf_counter()
             peak = max(peak, bytes_in_use())
-            # Counting locks the heap, so the step needs its turn.
-            time.sleep(time.perf_counter() - start)
+            # Counting locks the heap, so the step gets only this far between two samples.
+            time.sleep(2e-3)
     steps.result()
     for stored in mesh.variables.stored.values():
         for variable in stored.variables:

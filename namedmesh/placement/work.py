@@ -59,6 +59,7 @@ class Ledger:
         self._report = report
         graph, program = report.lowering.graph, report.lowering.program
         self._layer_of = graph.layer_of if isinstance(graph, FoldedGraph) else layers_of(graph)
+        self._order = list(dict.fromkeys(self._layer_of.values()))
         folds = graph.folds if isinstance(graph, FoldedGraph) else []
         self._stands_for = {fold.middle[0]: fold.middle for fold in folds}
         self._copies = {layer: len(twins) for layer, twins in self._stands_for.items()}
@@ -99,8 +100,7 @@ class Ledger:
             sizes = {name: n // len(twins) for name, n in vars(work).items() if name != "transfers"}
             shared = Counter({each: times // len(twins) for each, times in work.transfers.items()})
             found.update(dict.fromkeys(twins, Work(**sizes, transfers=shared)))
-        order = dict.fromkeys([*self._layer_of.values(), UNATTRIBUTED])
-        return {layer: found[layer] for layer in order if layer in found}
+        return {layer: found[layer] for layer in [*self._order, UNATTRIBUTED] if layer in found}
 
     def _layer(self, value: Value) -> str:
         origin = self._report.origins.get(value)
@@ -123,14 +123,17 @@ class Ledger:
             buffers[self._layer(x)].append(x)
         in_use, unseen = timeline.in_use(), {}
         for fold in folds:
-            # A layer that was left out holds what the middle one does, as far as a twin that is
-            # waiting holds as much: the rest is passing between neighbours, or scratch.
+            # A layer that was left out holds what its twins hold while they wait. The layers
+            # after the last twin use its results up, so it does not count as waiting for them.
             first, middle, last = (timeline.alive(buffers[layer]) for layer in fold.kept)
-            working = [self._moments == layer for layer in fold.kept]
-            waiting = [last, np.minimum(first, last), first]
-            each = np.minimum(middle, np.select(working, waiting, np.maximum(first, last)))
+            first[self._moments == fold.first] = np.inf
+            last[np.isin(self._moments, self._order[self._order.index(fold.last) :])] = np.inf
+            each = np.minimum.reduce([first, middle, last])
             unseen[fold.middle[0]] = each * (len(fold.middle) - 1)
-        peak = int((in_use + sum(unseen.values())).argmax())
+        # Memory peaks where a buffer is filled. Other moments, such as a shared constant's, may
+        # belong to any layer.
+        fills = [bool(moment.outputs) for moment in timeline.moments]
+        peak = int(((in_use + sum(unseen.values())) * fills).argmax())
         alive = {x: x.bytes for x, (born, dies) in timeline.lives.items() if born <= peak <= dies}
         if loop := timeline.moments[peak].instruction:
             inside = int(in_use[peak]) - sum(alive.values())

@@ -115,6 +115,7 @@ def test_three_layers_stand_for_many(problem, layout):
     assert (folded.flops, folded.weight_bytes) == (whole.flops, whole.weight_bytes)
     assert folded.peak_bytes == pytest.approx(whole.peak_bytes, rel=0.03)
     assert folded.seconds == pytest.approx(whole.seconds, rel=0.03)
+    assert whole.peak_bytes == step.report(x).peak_bytes
     assert list(folded.layers) == list(whole.layers)
 
 

@@ -7,14 +7,14 @@ import sys
 from absl import flags
 
 import namedmesh
-from namedmesh.cli import plan, train
+from namedmesh.cli import decode, plan, train
 from namedmesh.core.errors import Error, suggestion
 
-COMMANDS = {"train": train, "plan": plan}
+COMMANDS = {"train": train, "decode": decode, "plan": plan}
 
 
 def _usage() -> str:
-    lines = [f"  {name}  {command.__doc__}" for name, command in COMMANDS.items()]
+    lines = [f"  {name:6}  {command.__doc__}" for name, command in COMMANDS.items()]
     return "\n".join(["usage: namedmesh COMMAND [--help] [flags]", "", "commands:", *lines])
 
 

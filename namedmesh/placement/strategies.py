@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from namedmesh.core.dimensions import Shape
+from namedmesh.core.dimensions import YIELDS, Dimension, Shape
 from namedmesh.core.graph import Graph
 from namedmesh.lowering.layout import Layout
 from namedmesh.placement.rings import divisors
@@ -53,9 +53,7 @@ class Space:
         self._given = mesh if isinstance(mesh, Shape) else None
         sizes = mesh.sizes if isinstance(mesh, Shape) else (mesh,)
         self.start = Strategy(tuple(size for size in sizes if size > 1), ())
-        lineages = [
-            {n for dim in dims for n in (dim.name, *dim.ancestors)} for dims in sketch.shapes
-        ]
+        lineages = [{name for dim in dims for name in _lineage(dim)} for dims in sketch.shapes]
         self._meet = {pair for names in lineages for pair in itertools.permutations(names, 2)}
 
         def volumes(forms: Counter[Form], derived: bool = False) -> Counter[str]:
@@ -63,9 +61,7 @@ class Space:
             found: Counter[str] = Counter()
             for form, count in forms.items():
                 dims = [dim for dim in sketch.shapes[form.shape] if dim.size > 1]
-                for name in dict.fromkeys(
-                    (d.name, *d.ancestors)[0 if derived else -1] for d in dims
-                ):
+                for name in dict.fromkeys(_lineage(d)[0 if derived else -1] for d in dims):
                     found[name] += count * math.prod(dim.size for dim in dims)
             return found
 
@@ -84,7 +80,10 @@ class Space:
         every = dict.fromkeys([*self._data[:_MAX_DATA_DIMS], *self._weights, *self._data, *derived])
         self._dims = list(every)[:_MAX_DIMS]
         self._preference = {name: rank for rank, name in enumerate(every)}
-        self._roles = self._usual_roles([lineages[form.shape] for form in stored])
+        major = [n for n in self._weights if 1000 * in_weights[n] >= in_weights[self._weights[0]]]
+        self._roles = self._usual_roles(
+            major[:_MAX_WEIGHT_DIMS], [lineages[form.shape] for form in stored]
+        )
 
     def layout(self, strategy: Strategy) -> Layout:
         if self._given is None:
@@ -130,10 +129,9 @@ class Space:
                 rules = [*others[:at], (dim, axes), *others[at:]] if axes else others
                 yield self._canonical(strategy.sizes, rules)
 
-    def _usual_roles(self, variables: Sequence[set[str]]) -> list[Role]:
+    def _usual_roles(self, weights: Sequence[str], variables: Sequence[set[str]]) -> list[Role]:
         """Data or sequence, tensor, and both in either order: fully sharded, or with sequence."""
-        weights = self._weights[:_MAX_WEIGHT_DIMS]
-        tensor: list[Role] = [(name,) for name in weights if "expert" in name]
+        tensor: list[Role] = [(name,) for name in weights if _is_experts(name)]
         for first in weights:
             # As many dimensions as can be split without two of them meeting in one variable.
             chosen = [first]
@@ -149,7 +147,7 @@ class Space:
         data = [name for name in role if name in self._data]
         if not role:
             return "replicated"
-        if any("expert" in name for name in role):
+        if any(map(_is_experts, role)):
             return "expert"
         if len(data) == len(role):
             return "data" if role[0] in self._leading else "sequence"
@@ -201,3 +199,12 @@ class Space:
         order = sorted(range(len(sizes)), key=keys.__getitem__)
         renumbered = tuple((dim, tuple(map(order.index, axes))) for dim, axes in ordered)
         return Strategy(tuple(sizes[axis] for axis in order), renumbered)
+
+
+def _lineage(dim: Dimension) -> list[str]:
+    """The names whose rules a dimension follows, its own first."""
+    return [name for name in (dim.name, *dim.ancestors) if name != YIELDS]
+
+
+def _is_experts(name: str) -> bool:
+    return name.lower().endswith(("expert", "experts"))

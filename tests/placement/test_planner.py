@@ -29,14 +29,13 @@ def test_the_choice_equals_that_of_exhaustive_search(sizes, on):
 
 
 def experts():
-    batch, experts, slots, embed, ff = nm.dims(batch=8, experts=8, slots=512, embed=4096, ff=4096)
+    batch, length, embed, experts, ff = nm.dims(batch=8, length=512, embed=4096, experts=8, ff=4096)
 
     def step(x):
-        up = nm.get_variable("up", [experts, embed, ff])
-        y = nm.relu(nm.einsum([x, up], [batch, experts, slots, ff]))
-        nm.optimizers.SGD(0.1).minimize(nm.reduce_mean(y))
+        y, balance = nm.layers.mixture_of_experts(x, experts, ff)
+        nm.optimizers.SGD(0.1).minimize(nm.reduce_mean(nm.square(y)) + balance)
 
-    return step, [batch, experts, slots, embed]
+    return step, [batch, length, embed]
 
 
 @pytest.mark.parametrize(

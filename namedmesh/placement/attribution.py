@@ -46,8 +46,7 @@ def _add_updates(graph: Graph, nodes: list[Node], rank_of: dict[Tensor, int]) ->
     for name in graph.assigned:
         if graph.entry_values[name] in rank_of:
             rank_of.setdefault(graph.values[name], rank_of[graph.entry_values[name]])
-    for node in reversed(nodes):
-        y = node.outputs[0]
+    for node, y in ((node, y) for node in reversed(nodes) for y in node.outputs[:1]):
         for x in node.inputs if y in rank_of and y.shape else ():
             if x.node and x.node.sweep and x.shape.same_dims(y.shape):
                 rank_of.setdefault(x, rank_of[y])

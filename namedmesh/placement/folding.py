@@ -38,7 +38,7 @@ class FoldedGraph(Graph):
         nodes = needed_nodes(whole)
         by_layer: dict[str | None, list[Node]] = defaultdict(list)
         for node in nodes:
-            by_layer[self.layer_of.get(node.outputs[0])].append(node)
+            by_layer[self._layer(node)].append(node)
 
         dropped: set[str] = set()
         # The same for the tensors that play one part in equal layers.
@@ -66,7 +66,7 @@ class FoldedGraph(Graph):
         self._parts = parts
         self._latest: dict[Hashable, Tensor] = {}
         for node in nodes:
-            if self.layer_of.get(node.outputs[0]) not in dropped:
+            if self._layer(node) not in dropped:
                 self._supply(node.inputs)
                 self.nodes.append(node)
                 self._latest.update({parts[y]: y for y in node.outputs if y in parts})
@@ -74,6 +74,10 @@ class FoldedGraph(Graph):
 
     def free_tensors(self, results: Sequence[Tensor]) -> list[Tensor]:
         return [x for x in super().free_tensors(results) if x.graph is not self._whole]
+
+    def _layer(self, node: Node) -> str | None:
+        """That of its result or, for a check, of what it looks at."""
+        return next(map(self.layer_of.get, (*node.outputs, *node.inputs)), None)
 
     def _supply(self, tensors: Sequence[Tensor]) -> None:
         """Stands in for each tensor of a dropped layer with the latest that plays its part."""

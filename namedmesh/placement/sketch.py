@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,8 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from namedmesh.core.dimensions import Dimension
-from namedmesh.core.functions import Function
+from namedmesh.core.functions import Function, trace_alone
 from namedmesh.core.graph import Graph, Node
+from namedmesh.core.planned import Planned
 from namedmesh.core.sharding import Splits, axes_of, local_sizes
 from namedmesh.core.tensor import Tensor
 from namedmesh.lowering.layout import Layout
@@ -39,11 +41,15 @@ class Meeting(NamedTuple):
 
 
 class Step(NamedTuple):
-    """A node, how often it runs, and the results of the functions that it calls."""
+    """A node, how often it runs, and the results of the functions that it calls.
+
+    `since` is an earlier node, at which the work was really done.
+    """
 
     node: Node
     times: int
     results: list[Tensor]
+    since: Node | None = None
 
 
 class Sketch:
@@ -62,8 +68,9 @@ class Sketch:
         self._renames: Counter[tuple[Form, Form, tuple[tuple[str, str], ...]]] = Counter()
         for name, x in graph.entry_values.items():
             (self.weights if graph.variables[name].trainable else self.state)[self._form(x)] += 1
-        steps = list(_flattened(needed_nodes(graph), 1))
+        steps = list(_flattened(needed_nodes(graph), 1, {}))
         lives = [*self._add(steps), *((self._form(x), 0, len(steps)) for x in graph.parameters)]
+        self._meetings, self._renames = +self._meetings, +self._renames
         self._forms = list(dict.fromkeys(form for form, _, _ in lives))
         columns = {form: number for number, form in enumerate(self._forms)}
         changes = np.zeros((len(steps) + 2, len(columns)))
@@ -124,16 +131,20 @@ class Sketch:
     def _add(self, steps: Sequence[Step]) -> list[tuple[Form, int, int]]:
         """Counts the ops, and returns the first and last step of each tensor that gets a buffer."""
         buffered: set[Tensor] = set()
-        for node, times, results in steps:
-            if results or self._add_op(node, times):
+        saved: set[Tensor] = set()
+        for node, times, results, _ in steps:
+            if results or (node.outputs and self._add_op(node, times)):
                 buffered.update(node.inputs, node.outputs, results)
-            buffered.update(x for x in node.inputs if x.node and x.node.sweep < node.sweep)
+            saved.update(x for x in node.inputs if x.node and x.node.sweep < node.sweep)
+        buffered |= saved
+        when: dict[Node | None, int] = {step.node: time for time, step in enumerate(steps)}
         lives, last_use = [], dict[Tensor, int]()
-        for time, (node, times, results) in reversed(list(enumerate(steps))):
+        for time, (node, times, results, since) in reversed(list(enumerate(steps))):
             for y in node.outputs:
                 end = last_use.pop(y, time if results or y not in buffered else len(steps))
                 if y in buffered:
-                    lives.append((self._form(y), time, end))
+                    start = min(time, when.get(since, time)) if y in saved else time
+                    lives.append((self._form(y), start, end))
                     # An iteration writes only its own slice of a stack.
                     self.buffers[self._form(y)] += 1 if times in y.shape.sizes else times
                 for x in (*node.inputs, *results):
@@ -162,13 +173,23 @@ class Sketch:
         return bool(summed or node.op.whole)
 
 
-def _flattened(nodes: Sequence[Node], times: int) -> Iterator[Step]:
-    """Each node, after those of the functions that it holds."""
+def _flattened(nodes: Sequence[Node], times: int, plans: dict[object, Function]) -> Iterator[Step]:
+    """Each node, after those of the functions that it holds. `plans` keeps what has been traced."""
     for node in nodes:
         bodies = [x for x in getattr(node.op, "__dict__", {}).values() if isinstance(x, Function)]
-        repeats = getattr(node.op, "limit", None) or 1
+        if isinstance(node.op, Planned):
+            key = node.location, *(x.shape for x in (*node.inputs, *node.outputs))
+            if key not in plans:
+                unsplit = functools.partial(node.op.plan, lambda _: {})
+                plans[key] = trace_alone(unsplit, node.inputs, node.location)
+            bodies = [plans[key]]
         for body in bodies:
-            yield from _flattened(body.graph.live_nodes(body.results), times * repeats)
+            inner = body.graph.live_nodes(body.results)
+            # A plan's gradient starts with the plan again, whose results lowering has kept.
+            repeats_forward = isinstance(node.op, Planned) and any(each.sweep for each in inner)
+            for step in _flattened(inner, times * (getattr(node.op, "limit", None) or 1), plans):
+                kept = repeats_forward and not step.node.sweep
+                yield step._replace(times=0, since=node.inputs[0].node) if kept else step
         yield Step(node, times, [y for body in bodies for y in body.results])
 
 

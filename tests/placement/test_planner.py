@@ -77,6 +77,13 @@ def test_layers_inside_loops_and_functions_are_planned_as_well_as_by_hand():
     assert by_hand[0].compute_seconds == pytest.approx(by_hand[1].compute_seconds, rel=0.1)
 
 
+def test_a_transformer_is_planned_as_well_as_by_hand():
+    step, ids = transformer(batch=16, length=2048, embed=4096)
+    by_hand = nm.Mesh("x:16,y:4", "batch:x,embed:x,heads:y,ff:y,vocab:y").compile(step).report(ids)
+    best = plan(step, ids, processors=64, effort=0.3)[0]
+    assert best.cost.seconds <= nm.placement.cost(by_hand, "v5p").seconds
+
+
 def test_a_decoding_loop_can_be_planned():
     model = nm.models.Transformer(64, 512, 4, layers=1)
     prompts = nm.placeholder(nm.dims(batch=4096, length=1), "int32")

@@ -46,7 +46,8 @@ def _add_updates(graph: Graph, nodes: list[Node], rank_of: dict[Tensor, int]) ->
     for name in graph.assigned:
         if graph.entry_values[name] in rank_of:
             rank_of.setdefault(graph.values[name], rank_of[graph.entry_values[name]])
-    for node, y in ((node, y) for node in reversed(nodes) for y in node.outputs[:1]):
+    for node in (each for each in reversed(nodes) if each.outputs):
+        y = node.outputs[0]
         for x in node.inputs if y in rank_of and y.shape else ():
             if x.node and x.node.sweep and x.shape.same_dims(y.shape):
                 rank_of.setdefault(x, rank_of[y])

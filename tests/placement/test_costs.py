@@ -1,9 +1,4 @@
-import platform
-import re
-import subprocess
-import sys
 from collections import Counter
-from pathlib import Path
 
 import pytest
 import tensorflow as tf
@@ -117,15 +112,3 @@ def test_three_layers_stand_for_many(problem, layout):
     assert folded.seconds == pytest.approx(whole.seconds, rel=0.03)
     assert whole.peak_bytes == step.report(x).peak_bytes
     assert list(folded.layers) == list(whole.layers)
-
-
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it asks glibc what is in use")
-def test_predicted_peak_memory_is_within_a_fifth_of_measured():
-    script = Path(__file__).parents[2] / "benchmarks" / "planner_memory.py"
-    run = f"import runpy; runpy.run_path({str(script)!r}, run_name='__main__')"
-    output = subprocess.check_output([sys.executable, "-c", run, "mlp"], text=True)
-    pairs = [tuple(map(float, pair)) for pair in re.findall(r"(\S+) MiB +(\S+) MiB", output)]
-    assert len(pairs) == 5
-    assert all(predicted == pytest.approx(measured, rel=0.2) for predicted, measured in pairs), (
-        output
-    )

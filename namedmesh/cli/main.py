@@ -7,10 +7,10 @@ import sys
 from absl import flags
 
 import namedmesh
-from namedmesh.cli import decode, train
+from namedmesh.cli import decode, plan, train
 from namedmesh.core.errors import Error, suggestion
 
-COMMANDS = {"train": train, "decode": decode}
+COMMANDS = {"train": train, "decode": decode, "plan": plan}
 
 
 def _usage() -> str:

@@ -65,7 +65,12 @@ def measure(task: Task, players: list[turns.Player], rounds: int, python: str) -
         score = None if task.top_k else chrf(python, texts, first[base][0])
         shown = "" if score is None else f"{score:.2f}"
         print(f"{name:28} {medians[name] * 1e3:9.0f} {seconds:13.1f} {shown:>21}", flush=True)
-        if score is not None and "float32" in name and task.beam_size == 1 and score < LEAST_AGREEMENT:
+        if (
+            score is not None
+            and "float32" in name
+            and task.beam_size == 1
+            and score < LEAST_AGREEMENT
+        ):
             sys.exit(f"{name} writes other texts than {base}.")
     return medians
 

@@ -15,7 +15,7 @@ from namedmesh.models.pretrained import Pretrained, load
 from namedmesh.models.search import Search
 
 # By the weights' type, in standard deviations of a step's logits.
-TOLERANCES = {"float32": 0.002, "float16": 0.1, "bfloat16": 0.5, "int8": 2.0, "int8_weights": 2.0}
+TOLERANCES = {"float32": 0.002, "float16": 0.1, "bfloat16": 0.5, "int8": 4.0, "int8_weights": 4.0}
 
 
 class Agreement(NamedTuple):

@@ -13,7 +13,7 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 # Models and training loops are left out: they use the library as a user does.
 _LIBRARY_FOLDERS = tuple(
     os.path.join(_PACKAGE, folder, "")
-    for folder in ("core", "ops", "lowering", "runtime", "layers", "optimizers")
+    for folder in ("core", "ops", "lowering", "placement", "runtime", "layers", "optimizers")
 )
 
 

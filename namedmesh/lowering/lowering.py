@@ -38,7 +38,8 @@ class Lowering:
         self.splits: dict[Tensor, Splits] = {}
         self._stored = stored or {}
         self._builder = b = ProgramBuilder(layout, platform, self._lower_function)
-        self._lowered: dict[Tensor, Sharded] = {}
+        # The slice that stands for each tensor of the graph, or of the function being lowered.
+        self.lowered: dict[Tensor, Sharded] = {}
 
         needed = [*graph.results, *(graph.values[name] for name in graph.assigned)]
         self.constants = graph.free_tensors(needed)
@@ -49,7 +50,7 @@ class Lowering:
         self._lower_nodes(graph, needed)
         outputs = [self._delivered(y, self.splits[y]).value for y in graph.results]
         news = {name: graph.values[name] for name in graph.assigned}
-        updates = {name: self._commits.stored(y, self._lowered[y]) for name, y in news.items()}
+        updates = {name: self._commits.stored(y, self.lowered[y]) for name, y in news.items()}
 
         block, checks = b.frame.block, b.frame.checks
         block.results = [*outputs, *(c.flag for c in checks), *(x.value for x in updates.values())]
@@ -67,18 +68,18 @@ class Lowering:
     def _declare(self, x: Tensor) -> Sharded:
         self.splits[x] = own = self.layout.splits(x.shape)
         given = self._builder.input(x.shape, x.dtype, self._stored.get(x, own))
-        self._lowered[x] = self._builder.reshard(given, own)
+        self.lowered[x] = self._builder.reshard(given, own)
         return given
 
     def _delivered(self, y: Tensor, splits: Splits) -> Sharded:
-        return self._builder.transposed(self._builder.reshard(self._lowered[y], splits), y.shape)
+        return self._builder.transposed(self._builder.reshard(self.lowered[y], splits), y.shape)
 
     def _lower_function(
         self, function: Function, inputs: Sequence[Sharded], lazy: Collection[Tensor]
     ) -> list[Sharded]:
-        outer, self._lowered = self._lowered, dict(zip(function.inputs, inputs, strict=True))
+        outer, self.lowered = self.lowered, dict(zip(function.inputs, inputs, strict=True))
         self._lower_nodes(function.graph, function.results, set(lazy))
-        inner, self._lowered = self._lowered, outer
+        inner, self.lowered = self.lowered, outer
         return [inner[y] for y in function.results]
 
     def _lower_nodes(
@@ -109,13 +110,13 @@ class Lowering:
                 leaves = far_ok and y in lazy and users[y] == [None]
                 keep = pending and (leaves or _feeds_a_sum(y, users[y], node.sweep, far_ok))
                 result = result if keep else b.reshard(result, own)
-                self._lowered[y] = self._commits.as_read(y, result)
+                self.lowered[y] = self._commits.as_read(y, result)
 
     def _lower_node(
         self, node: Node, users: Mapping[Tensor, list[Node | None]]
     ) -> Sequence[Sharded]:
         b = self._builder
-        xs = [self._lowered[x] for x in node.inputs]
+        xs = [self.lowered[x] for x in node.inputs]
         axes = _shared_pending_axes(node, xs, users)
         if axes:
             with b.reserving(axes):

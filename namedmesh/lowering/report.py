@@ -60,7 +60,7 @@ class Report:
     def origins(self) -> dict[Value, Tensor]:
         """For each value of the program's outermost block, the tensor that it is made for."""
         found: dict[Value, Tensor] = {}
-        for tensor, lowered in self.lowering._lowered.items():
+        for tensor, lowered in self.lowering.lowered.items():
             found.setdefault(lowered.value, tensor)
         for each in reversed(self.lowering.program.block.instructions):
             known = [found[x] for x in (*each.outputs, *each.inputs) if x in found]

@@ -51,11 +51,13 @@ def contract(b: Builder, x: Sharded, y: Sharded, out: Shape) -> Sharded:
     x, y = b.masked(x, summed, 0), b.masked(y, summed, 0)
     splits = {**x.splits, **y.splits}
 
+    local = dict(zip(x.shape.names + y.shape.names, x.sizes + y.sizes, strict=True))
+
     def count(dims: Shape) -> int:
-        return math.prod(local_sizes(dims, splits))
+        return math.prod(local[name] for name in dims.names)
 
     def moving(have: Shape, want: Shape) -> int:
-        old, new = ([dim.name for dim in dims if count(Shape(dim)) > 1] for dims in (have, want))
+        old, new = ([name for name in dims.names if local[name] > 1] for dims in (have, want))
         return 0 if old == new else count(have) * (1 if old[-1] == new[-1] else _STRIDED_COST)
 
     def cost(plan: _Plan) -> int:

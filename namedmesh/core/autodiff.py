@@ -28,6 +28,10 @@ def gradients(loss: Tensor, xs: Iterable[Tensor]) -> list[Tensor]:
     return [conj(found[x]) if x in found else constant(0, x.shape, x.dtype) for x in xs]
 
 
+def or_zeros(gradient: Tensor | None, x: Tensor) -> Tensor:
+    return constant(0, x.shape, x.dtype) if gradient is None else gradient
+
+
 def seed_of(loss: Tensor) -> dict[Tensor, Tensor]:
     require("floating-point", require_tensor(loss, "the loss"))
     return {loss: constant(1, loss.shape, loss.dtype)}

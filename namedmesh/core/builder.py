@@ -189,7 +189,7 @@ class Builder(abc.ABC):
         """Makes XLA's CPU backend compute `x` once, in this order, and not inside its users."""
         if self.platform != "CPU":
             return x
-        return self.emit(_barrier, [x], x.shape, x.splits, None, x.partial, fusible=True)
+        return self.emit(barrier_kernel, [x], x.shape, x.splits, None, x.partial, fusible=True)
 
     def select(self, condition: Sharded, x: Sharded, fill: Any) -> Sharded:
         return self.map(tf.where, condition, x, self.constant(fill, x.dtype), dtype=x.dtype)
@@ -227,8 +227,9 @@ def _constant(value: Any, of: DType, text: str) -> tf.Tensor:
     return tf.constant(value, of)
 
 
-def _barrier(x: tf.Tensor) -> tf.Tensor:
-    return xla.optimization_barrier(x)[0]
+def barrier_kernel(*xs: tf.Tensor) -> Any:
+    ys = xla.optimization_barrier(*xs)
+    return ys[0] if len(xs) == 1 else ys
 
 
 def _broadcast(x: tf.Tensor, view: tuple[int, ...], sizes: tuple[int, ...]) -> tf.Tensor:

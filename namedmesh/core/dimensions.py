@@ -20,6 +20,12 @@ def is_integer(value: Any) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
+def require_counts(**values: Any) -> None:
+    for name, value in values.items():
+        if not is_integer(value) or value < 1:
+            raise Error(f"{name} must be an integer from 1 up, not {value!r}.")
+
+
 @dataclass(frozen=True, init=False)
 class Dimension:
     """A name and a size. `ancestors` name the dimensions it derives from, nearest first."""

@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from namedmesh.core.autodiff import or_zeros
 from namedmesh.core.builder import Builder
 from namedmesh.core.dimensions import Dimension, Shape
 from namedmesh.core.dtypes import DType
 from namedmesh.core.functions import pullback, trace_alone
 from namedmesh.core.graph import Node, apply_many, current_graph
 from namedmesh.core.op import Op
-from namedmesh.core.primitives import broadcast, constant
+from namedmesh.core.primitives import broadcast
 from namedmesh.core.sharding import Sharded, Splits
 from namedmesh.core.tensor import Tensor
 
@@ -41,10 +42,7 @@ class Planned(Op):
             ys = self.plan(choose_splits, *operands[:count])
             xs = [x for x, want in zip(operands, wanted, strict=False) if want]
             dxs = pullback(list(nodes), ys, [next(seeds) if has else None for has in given], xs)
-            return [
-                constant(0, x.shape, x.dtype) if dx is None else dx
-                for x, dx in zip(xs, dxs, strict=True)
-            ]
+            return list(map(or_zeros, dxs, xs))
 
         specs = [(x.shape, x.dtype) for x, want in zip(node.inputs, wanted, strict=True) if want]
         operands = [*node.inputs, *(dy for dy in dys if dy is not None)]

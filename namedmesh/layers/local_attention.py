@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from namedmesh.core.dimensions import Dimension, DimLike, Shape, is_integer, union
+from namedmesh.core.dimensions import Dimension, DimLike, Shape, require_counts, union
 from namedmesh.core.dtypes import DTypeLike
 from namedmesh.core.errors import Error
 from namedmesh.core.graph import require_tensor
@@ -71,12 +71,6 @@ def _projected(x: Tensor, w: Tensor) -> Tensor:
     return einsum([x, w], x.shape[:-1] + (w.shape - x.shape[-1]))
 
 
-def _require_count(**values: int) -> None:
-    for name, value in values.items():
-        if not is_integer(value) or value < 1:
-            raise Error(f"{name} must be an integer from 1 up, not {value!r}.")
-
-
 def _block_dims(dim: Dimension, size: int, beside: Shape) -> tuple[Dimension, Dimension]:
     blocks = dim.derive(beside.fresh(f"{dim.name}_blocks"), -(-dim.size // size))
     return blocks, Dimension(beside.fresh(f"{dim.name}_in_block"), size)
@@ -101,7 +95,7 @@ def masked_local_attention_1d(
 
     A list given as `return_kv` receives the keys, then the values: [batch..., heads, length, kv].
     """
-    _require_count(window_size=window_size)
+    require_counts(window_size=window_size)
     if len(require_tensor(x).shape) < 2:
         raise Error(f"needs x of the shape [batch..., length, io], not {x.shape}.")
     wq, wk, wv, wo = params or _own_params(x, heads, kv_channels, name, "masked_local_attention_1d")
@@ -158,7 +152,7 @@ def local_attention_2d(
 
     If `masked` it sees what `attention_bias_local_2d_block` allows.
     """
-    _require_count(block_height=block_size[0], block_width=block_size[1])
+    require_counts(block_height=block_size[0], block_width=block_size[1])
     if len(require_tensor(x).shape) < 3:
         raise Error(f"needs x of the shape [batch..., height, width, io], not {x.shape}.")
     wq, wk, wv, wo = params or _own_params(x, heads, kv_channels, name, "local_attention_2d")
@@ -185,7 +179,7 @@ def local_attention_2d(
 
 def compress_mean(x: Tensor, dim: DimLike, compression_factor: int) -> Tensor:
     """Means of consecutive groups along `dim`, which keeps its name. The last may be shorter."""
-    _require_count(compression_factor=compression_factor)
+    require_counts(compression_factor=compression_factor)
     dim = require_tensor(x).shape[dim]
     blocks, block = _block_dims(dim, compression_factor, x.shape)
     groups, wide = dim.resized(blocks.size), widened(x)

@@ -9,9 +9,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.compiler.tf2xla.python import xla
 
-from namedmesh.core.builder import CHECK_PASSED, Builder, Carry, Kernel, Spec
+from namedmesh.core.builder import CHECK_PASSED, Builder, Carry, Kernel, Spec, barrier_kernel
 from namedmesh.core.dimensions import Dimension, Shape
 from namedmesh.core.errors import Location, user_location
 from namedmesh.core.functions import Function
@@ -160,7 +159,7 @@ class ProgramBuilder(Builder):
     def barrier(self, xs: Sequence[Sharded]) -> list[Sharded]:
         inputs = tuple(x.value for x in xs)
         outputs = tuple(Value(x.sizes, x.dtype, x.varies) for x in inputs)
-        self.frame.block.instructions.append(Local(_barrier, (), inputs, outputs, 0, False))
+        self.frame.block.instructions.append(Local(barrier_kernel, (), inputs, outputs, 0, False))
         return [replace(x, value=y) for x, y in zip(xs, outputs, strict=True)]
 
     def splits_under(self, rules: Any, dims: Iterable[Dimension]) -> Splits:
@@ -201,8 +200,3 @@ class ProgramBuilder(Builder):
         return [
             replace(x, value=y, any_order=False) for x, y in zip(results, outputs, strict=False)
         ]
-
-
-def _barrier(*xs: tf.Tensor) -> Any:
-    ys = xla.optimization_barrier(*xs)
-    return ys[0] if len(xs) == 1 else ys

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from namedmesh.core.autodiff import or_zeros
 from namedmesh.core.builder import Builder, Carry
 from namedmesh.core.dimensions import Dimension, Shape
 from namedmesh.core.dtypes import is_differentiable
@@ -83,7 +84,7 @@ class While(Op):
             raise Error("a while_loop needs max_iterations to have a gradient.", node.location)
         count = len(self.body.parameters)
         floats = [i for i in range(count) if is_differentiable(node.outputs[i].dtype)]
-        ends = [_or_zeros(dys[i], node.outputs[i]) for i in floats]
+        ends = [or_zeros(dys[i], node.outputs[i]) for i in floats]
         back, targets = self._backward_step(node, floats, dys[count:], wanted)
         used = back.used()
         records = self._record(node, [i for i in range(2, count) if back.parameters[i] in used])
@@ -128,7 +129,7 @@ class While(Op):
             uses = [(i, use) for i in outer for use in _uses(inputs[i], nodes, ys, inputs[1])]
             carried = [inputs[i] for i in floats]
             dxs = pullback(nodes, ys, dys, [*carried, *(use.value for _, use in uses)])
-            results = list(map(_or_zeros, dxs, carried))
+            results = list(map(or_zeros, dxs, carried))
             for (i, use), dx in zip(uses, dxs[len(carried) :], strict=True):
                 if dx is not None:
                     results += [dx, use.at]
@@ -151,10 +152,6 @@ class While(Op):
             )
         node.op, node.outputs = op, (*node.outputs, *records.values())
         return records
-
-
-def _or_zeros(dy: Tensor | None, y: Tensor) -> Tensor:
-    return constant(0, y.shape, y.dtype) if dy is None else dy
 
 
 def _uses(x: Tensor, nodes: Sequence[Node], results: Sequence[Tensor], count: Tensor) -> list[Term]:

@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 from tqdm import tqdm
 
-from namedmesh.core.dimensions import Shape, dims, is_integer
+from namedmesh.core.dimensions import Shape, dims, require_counts
 from namedmesh.core.errors import Error
 from namedmesh.core.tensor import Tensor, placeholder, tensor
 from namedmesh.layers import softmax_cross_entropy_with_logits
@@ -70,9 +70,7 @@ def train(
     A `placement` gives the mesh shape and the order of the devices. Without one, a `topology` has
     them ordered for the step's traffic.
     """
-    for name, value in {"steps": steps, "held_out_examples": held_out_examples}.items():
-        if not is_integer(value) or value < 1:
-            raise Error(f"train.{name} must be an integer from 1 up, not {value!r}.")
+    require_counts(**{"train.steps": steps, "train.held_out_examples": held_out_examples})
     if not (isinstance(prompt, str) and prompt):
         raise Error(f"train.prompt must be some text, not {prompt!r}.")
     checkpoint = os.path.join(model_dir, "checkpoint")
